@@ -70,7 +70,7 @@ void FusedCpuOps::attention(In q, In k, In v, AttentionOptions options, Out y, O
   const int64_t K = k.rows / options.sequences;
   const int64_t D = q.cols / options.heads;
   const Heads heads{.q = q, .k = k, .v = v, .options = options, .bf16 = bf16_};
-  const Scratch workspaces = scratch(team_.size(), kernels_.attention_workspace(K, D), DType::f32);
+  const Scratch workspaces = scratch(team_.size(), kernels_.attention_workspace(K, D, bf16_), DType::f32);
   if (dry_run()) return;
 
   const Grid grid = runs_of_positions(heads.count(), Q, kQueryTile, team_.size());
@@ -100,7 +100,7 @@ void FusedCpuOps::attention_backward(In q, In k, In v, In y, In saved, In dy, At
   const int64_t left_over = groups % team_.size();
   const int64_t cut_groups = 7 * left_over < 5 * team_.size() ? left_over : 0;
   const int64_t whole_groups = groups - cut_groups;
-  const Scratch workspaces = scratch(team_.size(), kernels_.attention_workspace(T, D), DType::f32);
+  const Scratch workspaces = scratch(team_.size(), kernels_.attention_workspace(T, D, bf16_), DType::f32);
   if (dry_run()) return;
 
   const auto backward_of = [&](int64_t index, bool wants_dq, bool wants_dk_dv) {

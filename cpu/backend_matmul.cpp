@@ -24,12 +24,13 @@ constexpr double kWorthSharing = 2e5;         // multiply-adds: 2 µs of a fast 
 constexpr double kWorthTapering = 6e7;        // 0.5 ms
 constexpr int64_t kTallEnoughToTaper = 1024;  // rows: a quarter of fewer would not pay for packing b again
 
-// Just over half of L2 holds the packed block. The rest is for the rows of a and c that pass through.
+// Just over half of L2 holds the packed block. The rest is for the rows of a and c that pass through. All of a comes
+// from memory again for each block, so a block is at least two panels wide even if that crowds a small L2.
 int64_t floats_in_a_block() {
   constexpr int64_t kKilobyte = 1024;
   const int64_t reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  const int64_t l2_bytes = reported > 0 ? std::clamp(reported, 512 * kKilobyte, 2048 * kKilobyte) : 1024 * kKilobyte;
-  return l2_bytes * 9 / 16 / sizeof(float);
+  const int64_t l2_bytes = reported > 0 ? std::min(reported, 2048 * kKilobyte) : 1024 * kKilobyte;
+  return std::max<int64_t>(l2_bytes * 9 / 16 / sizeof(float), kMaxDepth * 2 * kWidestPanel);
 }
 
 // ---- Planning.

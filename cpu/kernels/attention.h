@@ -55,40 +55,53 @@ inline void attention_plain(const AttentionHead& head, Out y, Out log_sum_exp) {
 
 constexpr int64_t kRowsAhead = 16;  // of a head, to prefetch while copying it
 
+// A Factor has no ragged edges. So zeros pad the head size and the queries to whole vectors, and the keys to pairs.
+inline int64_t in_vectors(int64_t n) { return round_up(n, kLanes); }
+inline Range in_pairs(Range keys) { return {round_down(keys.begin, 2), round_up(keys.end, 2)}; }
+
 // Hands out the workspace as matrices whose rows are whole vectors.
 class Workspace {
  public:
-  explicit Workspace(float* start) : next_(start) {}
+  Workspace(float* start, bool bf16) : next_(start), bf16_(bf16) {}
 
   Out take(int64_t rows, int64_t cols) {
-    const Out taken{.data = next_, .dtype = DType::f32, .rows = rows, .cols = cols, .stride = round_up(cols, kLanes)};
+    const Out taken{.data = next_, .dtype = DType::f32, .rows = rows, .cols = cols, .stride = in_vectors(cols)};
     next_ += rows * taken.stride;
     return taken;
   }
 
-  // A head's rows lie thousands of bytes apart, in a few of the cache's sets. Side by side, they all fit.
-  In copy_of(In x) {
-    const Out copy = take(x.rows, x.cols);
-    copy_padded(x, row(copy, 0), copy.stride, kRowsAhead);
-    return read_only(copy);
+  Factor take_factor(int64_t rows, int64_t cols) {
+    const Out values = take(rows, cols);
+    if (!bf16_) return {.values = values, .across = values, .down = values};
+    return {.values = values, .across = take(rows, pairs_in(cols)), .down = take(pairs_in(rows), cols)};
+  }
+
+  // x[rows], with zeros for rows past its end. A head's rows lie thousands of bytes apart, in a few of the cache's
+  // sets. Side by side, they all fit.
+  Factor copy_of(In x, Range rows) {
+    const Factor copy = take_factor(length(rows), in_vectors(x.cols));
+    const In real = slice_rows(x, {rows.begin, min(rows.end, x.rows)});
+    copy_padded(real, row(copy.values, 0), copy.values.stride, kRowsAhead);
+    fill(slice_rows(copy.values, {real.rows, length(rows)}), 0);
+    return copy;
   }
 
  private:
   float* next_;
+  bool bf16_;
 };
 
-// For SmallGemm in bf16. No operand has a side longer than D or a tile's. Each takes at most such a square.
-inline int64_t pair_room(int64_t D) {
-  const int64_t side = round_up(max(D, kKeyTile), 2 * kCacheLine);
-  return 2 * side * side / kTermsPerFloat;
-}
-
 // What the backward pass takes, which is more than the forward pass does.
-inline int64_t attention_workspace(int64_t K, int64_t D) {
-  const int64_t for_keys = 4 * K * round_up(D, kCacheLine);              // k, v, dk, dv
-  const int64_t for_queries = 5 * kQueryTile * round_up(D, kCacheLine);  // q, dy, and the transposes of q, dy, dq
-  const int64_t for_scores = 2 * kKeyTile * kQueryTile;                  // p, ds
-  return for_keys + for_queries + for_scores + pair_room(D);
+inline int64_t attention_workspace(int64_t K, int64_t D, bool bf16) {
+  const auto plain = [](int64_t rows, int64_t cols) { return round_up(rows, 2) * round_up(cols, kCacheLine); };
+  const auto factor = [&](int64_t rows, int64_t cols) {
+    return plain(rows, cols) + (bf16 ? plain(rows, pairs_in(cols)) + plain(pairs_in(rows), cols) : 0);
+  };
+  D = round_up(D, kCacheLine);
+  const int64_t for_keys = 2 * factor(K, D) + 2 * plain(K, D);                        // k, v; dk, dv
+  const int64_t for_queries = 2 * factor(kQueryTile, D) + 3 * factor(D, kQueryTile);  // q, dy; q_t, dy_t, dq_t
+  const int64_t for_scores = 2 * factor(kKeyTile, kQueryTile);                        // p, ds
+  return for_keys + for_queries + for_scores;
 }
 
 // The part of `all` from `begin` up to the next multiple of `size`. It is empty once `all` is used up.
@@ -99,35 +112,40 @@ inline Range tile_from(int64_t begin, Range all, int64_t size) {
 // The same for the keys that a tile of queries sees. The first half of the queries sees no key past its own end, so the
 // keys are cut there too, and the tiles after the cut are half as wide.
 inline Range key_tile_from(int64_t begin, Range seen, const AttentionHead& head, Range queries) {
-  const int64_t cut = position_of(head, queries.begin) + kQueryTile / 2;
+  const int64_t cut = round_up(position_of(head, queries.begin) + kQueryTile / 2, 2);
   return tile_from(begin, {seen.begin, begin < cut ? min(cut, seen.end) : seen.end}, kKeyTile);
 }
 
-// How many of the first queries come before all these keys, in whole vectors.
-inline int64_t queries_before(const AttentionHead& head, Range keys, Range queries) {
-  return round_down(max<int64_t>(keys.begin - position_of(head, queries.begin), 0), kCacheLine);
+// The lanes of a tile of queries, without those at its start that come before all these keys.
+inline Range lanes_that_see(const AttentionHead& head, Range keys, Range queries) {
+  const int64_t before = max<int64_t>(keys.begin - position_of(head, queries.begin), 0);
+  return {round_down(before, kCacheLine), in_vectors(length(queries))};
 }
 
-inline Out without_first_lanes(Out x, int64_t lanes) { return slice(x, 0, x.rows, lanes, x.cols - lanes); }
+inline Out only_lanes(Out x, Range lanes) { return slice(x, 0, x.rows, lanes.begin, length(lanes)); }
 
 inline In first_tile_of(In x) { return slice_rows(x, {0, min(kQueryTile, x.rows)}); }
 
 // A tile of keys, as rows of a copy that holds only `copied`.
 inline Range within(Range copied, Range keys) { return {keys.begin - copied.begin, keys.end - copied.begin}; }
 
-// The part of a buffer (at least `rows`, kQueryTile) that these queries use, in whole vectors.
-inline Out lanes_for(Range queries, Out buffer, int64_t rows) {
-  return slice(buffer, 0, rows, 0, round_up(length(queries), kLanes));
+// x_t = scale·xᵀ, padded, and ready to be the b of a GEMM.
+inline void transpose_tile(In x, const Factor& x_t, float scale = 1) {
+  const Factor used = x_t.cols({0, in_vectors(x.rows)});
+  transpose(x, used.values, scale);
+  fill(slice_rows(used.values, {x.cols, used.values.rows}), 0);
+  pair_down(used);
 }
 
-// Writes -∞ into the scores (keys, queries) where the query cannot see the key.
-inline void mask_scores(const AttentionHead& head, Range keys, Range queries, Out scores) {
-  const int64_t first_position = position_of(head, queries.begin);
+// Writes -∞ into the scores (keys, queries from `first_query` on) where the query cannot see the key.
+inline void mask_scores(const AttentionHead& head, Range keys, int64_t first_query, Out scores) {
+  const int64_t first_position = position_of(head, first_query);
   const int64_t last_position = first_position + scores.cols - 1;
   const int64_t window = head.window > 0 ? head.window : head.k.rows;
+  const auto all_see = [&](int64_t key) { return key <= first_position && last_position - key <= window; };
+  if (all_see(keys.begin) && all_see(keys.end - 1)) return;
   for (int64_t key = keys.begin; key < keys.end; ++key) {
-    const bool all_see_it = key <= first_position && last_position - key <= window;
-    if (all_see_it) continue;
+    if (all_see(key)) continue;
     float* key_scores = row(scores, key - keys.begin);
     for (int64_t j = 0; j < scores.cols; j += kLanes) {
       const Vec distance = lane_numbers() + static_cast<float>(first_position + j - key);
@@ -206,43 +224,43 @@ inline void prefetch_next_head(const AttentionHead& next, Range queries, SmallGe
 inline void attention(const AttentionHead& head, Range all_queries, Out y, Out log_sum_exp, float* workspace) {
   if (head.k.rows > 1 && head.q.rows == 1) return attention_of_one_query(head, y, workspace);
   const int64_t D = head.q.cols;
-  const Range all_keys = visible_keys(head, all_queries);
-  Workspace space(workspace);
-  const In k = space.copy_of(slice_rows(head.k, all_keys));
-  const In v = space.copy_of(slice_rows(head.v, all_keys));
-  const Out q_buffer = space.take(D, kQueryTile);
-  const Out output_buffer = space.take(D, kQueryTile);
-  const Out score_buffer = space.take(kKeyTile, kQueryTile);
-  const Out pair_buffer = space.take(1, pair_room(D));
+  const Range all_keys = in_pairs(visible_keys(head, all_queries));
+  Workspace space(workspace, head.bf16);
+  const Factor k = space.copy_of(head.k, all_keys);
+  const Factor v = space.copy_of(head.v, all_keys);
+  const Factor q_t = space.take_factor(in_vectors(D), kQueryTile);
+  const Factor score_buffer = space.take_factor(kKeyTile, kQueryTile);
+  const Out output_buffer = space.take(in_vectors(D), kQueryTile);
+  pair_across(k);
+  pair_down(v);
 
   for (int64_t first_query = all_queries.begin; first_query < all_queries.end; first_query += kQueryTile) {
     const Range queries = tile_from(first_query, all_queries, kQueryTile);
-    const Out q_t = lanes_for(queries, q_buffer, D);
-    transpose(slice_rows(head.q, queries), q_t, kLog2E / __builtin_sqrtf(D));
+    transpose_tile(slice_rows(head.q, queries), q_t, kLog2E / __builtin_sqrtf(D));
 
     float running_max[kQueryTile];
     float running_sum[kQueryTile] = {};
-    const Out output_t = lanes_for(queries, output_buffer, D);
+    const Out output_t = only_lanes(output_buffer, {0, in_vectors(length(queries))});
     fill(matrix(running_max, 1, kQueryTile), -__FLT_MAX__);  // not -∞: a query may see no key of its first tile
     fill(output_t, 0);
 
-    SmallGemm gemm(head.bf16, pair_buffer);
+    SmallGemm gemm;
     gemm.prefetch_later(read_only(slice_rows(y, queries)));
     gemm.prefetch_later(slice_rows(head.q, tile_from(queries.end, all_queries, kQueryTile)));
     if (head.next) prefetch_next_head(*head.next, queries, gemm);
 
-    const Range seen = visible_keys(head, queries);  // tiles that no query sees are skipped
+    const Range seen = in_pairs(visible_keys(head, queries));  // tiles that no query sees are skipped
     for (Range keys = key_tile_from(seen.begin, seen, head, queries); length(keys) > 0;
          keys = key_tile_from(keys.end, seen, head, queries)) {
       const Range rows = within(all_keys, keys);
-      const int64_t skipped = queries_before(head, keys, queries);
-      const Range seeing{queries.begin + skipped, queries.end};
-      const Out scores = lanes_for(seeing, score_buffer, length(keys));
-      const Out sums_t = without_first_lanes(output_t, skipped);
-      gemm.assign(slice_rows(k, rows), read_only(without_first_lanes(q_t, skipped)), scores);  // (keys, D)·(D, queries)
-      mask_scores(head, keys, seeing, scores);
-      online_softmax(scores, running_max + skipped, running_sum + skipped, sums_t);
-      gemm.add_transposed(slice_rows(v, rows), read_only(scores), sums_t);  // (D, keys)·(keys, queries)
+      const Range lanes = lanes_that_see(head, keys, queries);
+      const Factor scores = score_buffer.part({0, length(keys)}, {0, length(lanes)});
+      const Out sums_t = only_lanes(output_t, lanes);
+      gemm.assign(k.rows(rows), q_t.cols(lanes), scores.values);  // (keys, D)·(D, queries)
+      mask_scores(head, keys, queries.begin + lanes.begin, scores.values);
+      online_softmax(scores.values, running_max + lanes.begin, running_sum + lanes.begin, sums_t);
+      pair_down(scores);
+      gemm.add_transposed(v.rows(rows), scores, sums_t);  // (D, keys)·(keys, queries)
     }
 
     divide_columns(output_t, running_sum);

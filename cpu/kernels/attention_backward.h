@@ -95,45 +95,48 @@ inline void attention_backward(const AttentionHead& head, const HeadBackward& ba
   const float scale = 1 / __builtin_sqrtf(D);
   const bool wants_dq = present(backward.dq);
   const bool wants_dk_dv = present(backward.dk);
-  Workspace space(workspace);
-  const In k = space.copy_of(slice_rows(head.k, all_keys));
-  const In v = space.copy_of(slice_rows(head.v, all_keys));
-  const Out dk = space.take(wants_dk_dv ? k.rows : 0, D);
-  const Out dv = space.take(dk.rows, D);
-  const Out q_buffer = space.take(D, kQueryTile);
-  const Out dy_buffer = space.take(D, kQueryTile);
-  const Out dq_buffer = space.take(D, kQueryTile);
-  const Out p_buffer = space.take(kKeyTile, kQueryTile);
-  const Out ds_buffer = space.take(kKeyTile, kQueryTile);
-  const Out pair_buffer = space.take(1, pair_room(D));
+  const Range copied = in_pairs(all_keys);
+  Workspace space(workspace, head.bf16);
+  const Factor k = space.copy_of(head.k, copied);
+  const Factor v = space.copy_of(head.v, copied);
+  const Out dk = space.take(wants_dk_dv ? length(copied) : 0, in_vectors(D));
+  const Out dv = space.take(dk.rows, dk.cols);
+  const Factor q_t = space.take_factor(in_vectors(D), kQueryTile);
+  const Factor dy_t = space.take_factor(in_vectors(D), kQueryTile);
+  const Out dq_t = space.take(in_vectors(D), kQueryTile);
+  const Factor p_buffer = space.take_factor(kKeyTile, kQueryTile);
+  const Factor ds_buffer = space.take_factor(kKeyTile, kQueryTile);
+  pair_across(k);
+  pair_across(v);
+  if (wants_dq) pair_down(k);
   fill(dk, 0);
   fill(dv, 0);
 
   for (int64_t first_query = all_queries.begin; first_query < all_queries.end; first_query += kQueryTile) {
     const Range queries = tile_from(first_query, all_queries, kQueryTile);
-    const Range visible = visible_keys(head, queries);
-    const Range seen{max(visible.begin, all_keys.begin), min(visible.end, all_keys.end)};
+    const Range visible = in_pairs(visible_keys(head, queries));
+    const Range seen{max(visible.begin, copied.begin), min(visible.end, copied.end)};
     if (length(seen) <= 0) continue;
 
     // q and dy are each needed both ways round.
     Workspace tile_space = space;
-    const In q = tile_space.copy_of(slice_rows(head.q, queries));
-    const In dy = tile_space.copy_of(slice_rows(backward.dy, queries));
-    const Out q_t = lanes_for(queries, q_buffer, D);
-    const Out dy_t = lanes_for(queries, dy_buffer, D);
-    const Out dq_t = lanes_for(queries, dq_buffer, D);
-    transpose(q, q_t, kLog2E / __builtin_sqrtf(D));
-    transpose(dy, dy_t);
+    const Range padded_queries{queries.begin, queries.begin + in_vectors(length(queries))};
+    const Factor q = tile_space.copy_of(head.q, padded_queries);
+    const Factor dy = tile_space.copy_of(backward.dy, padded_queries);
+    pair_down(q);
+    pair_down(dy);
+    transpose_tile(read_only(q.values), q_t, kLog2E / __builtin_sqrtf(D));
+    transpose_tile(read_only(dy.values), dy_t);
     fill(dq_t, 0);
 
     float log_sum_exp[kQueryTile] = {};
     float mean_dp[kQueryTile] = {};
-    for (int64_t i = 0; i < q.rows; ++i) {
+    for (int64_t i = 0; i < length(queries); ++i) {
       log_sum_exp[i] = row(backward.log_sum_exp, 0)[queries.begin + i];
-      mean_dp[i] = dot_product(row(dy, i), row(backward.y, queries.begin + i), D);
+      mean_dp[i] = dot_product(row(dy.values, i), row(backward.y, queries.begin + i), D);
     }
 
-    SmallGemm gemm(head.bf16, pair_buffer);
+    SmallGemm gemm;
     const Range next_queries = tile_from(queries.end, all_queries, kQueryTile);
     if (wants_dq) gemm.prefetch_later(read_only(slice_rows(backward.dq, queries)));
     gemm.prefetch_later(slice_rows(head.q, next_queries));
@@ -143,24 +146,26 @@ inline void attention_backward(const AttentionHead& head, const HeadBackward& ba
 
     for (Range keys = key_tile_from(seen.begin, seen, head, queries); length(keys) > 0;
          keys = key_tile_from(keys.end, seen, head, queries)) {
-      const Range rows = within(all_keys, keys);
-      const int64_t skipped = queries_before(head, keys, queries);
-      const Range seeing{queries.begin + skipped, queries.end};
-      const Out p = lanes_for(seeing, p_buffer, length(keys));
-      const Out ds = lanes_for(seeing, ds_buffer, length(keys));
-      gemm.assign(slice_rows(k, rows), read_only(without_first_lanes(q_t, skipped)), p);  // the scores, so far
-      mask_scores(head, keys, seeing, p);
-      gemm.assign(slice_rows(v, rows), read_only(without_first_lanes(dy_t, skipped)), ds);  // dp, so far
-      softmax_backward_tile(p, ds, log_sum_exp + skipped, mean_dp + skipped);
+      const Range rows = within(copied, keys);
+      const Range lanes = lanes_that_see(head, keys, queries);
+      const Factor p = p_buffer.part({0, length(keys)}, {0, length(lanes)});
+      const Factor ds = ds_buffer.part({0, length(keys)}, {0, length(lanes)});
+      gemm.assign(k.rows(rows), q_t.cols(lanes), p.values);  // the scores, so far
+      mask_scores(head, keys, queries.begin + lanes.begin, p.values);
+      gemm.assign(v.rows(rows), dy_t.cols(lanes), ds.values);  // dp, so far
+      softmax_backward_tile(p.values, ds.values, log_sum_exp + lanes.begin, mean_dp + lanes.begin);
       if (wants_dq) {  // (D, keys)·(keys, queries)
-        gemm.add_transposed(slice_rows(k, rows), read_only(ds), without_first_lanes(dq_t, skipped));
+        pair_down(ds);
+        gemm.add_transposed(k.rows(rows), ds, only_lanes(dq_t, lanes));
       }
       if (wants_dk_dv) {  // (keys, queries)·(queries, D)
-        gemm.add(read_only(ds), slice_rows(q, {skipped, q.rows}), slice_rows(dk, rows));
-        gemm.add(read_only(p), slice_rows(dy, {skipped, q.rows}), slice_rows(dv, rows));
+        pair_across(ds);
+        gemm.add(ds, q.rows(lanes), slice_rows(dk, rows));
+        pair_across(p);
+        gemm.add(p, dy.rows(lanes), slice_rows(dv, rows));
       }
     }
-    if (wants_dq) transpose(read_only(slice(dq_t, 0, D, 0, q.rows)), slice_rows(backward.dq, queries), scale);
+    if (wants_dq) transpose(read_only(slice(dq_t, 0, D, 0, length(queries))), slice_rows(backward.dq, queries), scale);
   }
 
   if (wants_dk_dv) {

@@ -103,6 +103,12 @@ inline In addend_of(const Gemm& gemm, bool first_block) {
   return gemm.epilogue.residual;
 }
 
+// The epilogue's last step, on a part of c that has just been completed and so is still in cache.
+inline void apply_activation(const Gemm& gemm, Range rows, Range cols) {
+  const auto part_of = [&](Out x) { return slice(x, rows.begin, length(rows), cols.begin, length(cols)); };
+  activate(gemm.epilogue.activation, read_only(part_of(gemm.c)), part_of(gemm.epilogue.activated));
+}
+
 // Queues what the next row of tiles will touch of x, which has the shape of c.
 inline void prefetch_next_tile_row(In x, Range rows, Range cols, PrefetchQueue& queue) {
   queue.add(slice(x, rows.end, min<int64_t>(kTileRows, x.rows - rows.end), cols.begin, length(cols)));
@@ -141,10 +147,7 @@ void multiply_tile_row(const Gemm& gemm, const Block& block, LeftOperand a, Rang
     if (adds_bias) tile.bias = row(epilogue.bias, 0) + j;
     tile.prefetch = queue.take(runs_per_tile);
     multiply_tile<kOperands>(tile);
-    if (activates) {  // while the tile is in L1
-      const Out c = slice(gemm.c, rows.begin, tile.rows, j, tile.cols);
-      activate(epilogue.activation, read_only(c), slice(epilogue.activated, rows.begin, tile.rows, j, tile.cols));
-    }
+    if (activates) apply_activation(gemm, rows, {j, j + tile.cols});
     tile.b += kTileCols * tile.depth;  // the next panel
   }
 }
@@ -271,18 +274,23 @@ inline In next_block_of_b(const Gemm& gemm, const Block& block, int64_t max_term
   return gemm.transpose_b ? memory_of(gemm.b, cols, terms) : memory_of(gemm.b, terms, cols);
 }
 
+// Terms k onwards. A float of its panels holds `terms_per_float` of them.
+inline Block block_from(const Gemm& gemm, int64_t k, Range cols, int64_t max_terms, int terms_per_float,
+                        float* workspace) {
+  const int64_t terms = min(max_terms, inner_size(gemm) - k);
+  return {.k = k,
+          .terms = terms,
+          .depth = ceil_div(terms, terms_per_float),
+          .cols = cols,
+          .panels = workspace + strip_room(max_terms),
+          .last = k + terms == inner_size(gemm)};
+}
+
 inline void gemm_blocked(const Gemm& gemm, Range rows, Range cols, int64_t max_terms, float* workspace) {
   if (gemm.symmetric) rows.begin = max(rows.begin, round_down(cols.begin, kStripRows));  // start at the diagonal
   if (length(rows) <= 0) return;
-  const int64_t K = inner_size(gemm);
-  for (int64_t k = 0; k < K; k += max_terms) {
-    const int64_t terms = min(max_terms, K - k);
-    const Block block{.k = k,
-                      .terms = terms,
-                      .depth = terms,
-                      .cols = cols,
-                      .panels = workspace + strip_room(max_terms),
-                      .last = k + terms == K};
+  for (int64_t k = 0; k < inner_size(gemm); k += max_terms) {
+    const Block block = block_from(gemm, k, cols, max_terms, /*terms_per_float=*/1, workspace);
     pack_panels(gemm, block, workspace);
     const In next_b = next_block_of_b(gemm, block, max_terms);
     if (gemm.transpose_a) {

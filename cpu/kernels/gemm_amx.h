@@ -69,9 +69,7 @@ inline void finish_square(const Gemm& gemm, const Block& block, const float* sum
       at.store(row(c, i), at.load(sums + i * kSquare) * alpha + at.load(bias) + at.load(added));
     });
   }
-  if (block.last && present(epilogue.activated)) {
-    activate(epilogue.activation, read_only(c), slice(epilogue.activated, rows.begin, c.rows, cols.begin, c.cols));
-  }
+  if (block.last && present(epilogue.activated)) apply_activation(gemm, rows, cols);
 }
 
 // kSquare rows of a are paired into `room`, where they stay in L1 while the panels stream past. A square that hangs
@@ -103,8 +101,11 @@ void multiply_block_amx(const Gemm& gemm, const Block& block, Range rows, float*
 
 template <class Tiles>
 void gemm_amx(const Gemm& gemm, Range rows, Range cols, int64_t max_terms, float* workspace) {
-  for_each_paired_block(gemm, cols, max_terms, workspace,
-                        [&](const Block& block) { multiply_block_amx<Tiles>(gemm, block, rows, workspace); });
+  for (int64_t k = 0; k < inner_size(gemm); k += max_terms) {
+    const Block block = block_from(gemm, k, cols, max_terms, kTermsPerFloat, workspace);
+    pack_panels_bf16(gemm, block, workspace);
+    multiply_block_amx<Tiles>(gemm, block, rows, workspace);
+  }
 }
 
 // The same multiplications with nothing to load.

@@ -149,32 +149,17 @@ inline void multiply_block_transposed_bf16(const Gemm& gemm, const Block& block,
   }
 }
 
-// Packs one block of b after another, and hands each to `multiply`.
-template <class Multiply>
-void for_each_paired_block(const Gemm& gemm, Range cols, int64_t max_terms, float* workspace, Multiply multiply) {
-  const int64_t K = inner_size(gemm);
-  for (int64_t k = 0; k < K; k += max_terms) {
-    const int64_t terms = min(max_terms, K - k);
-    const Block block{.k = k,
-                      .terms = terms,
-                      .depth = pairs_in(terms),
-                      .cols = cols,
-                      .panels = workspace + strip_room(max_terms),
-                      .last = k + terms == K};
-    pack_panels_bf16(gemm, block, workspace);
-    multiply(block);
-  }
-}
-
 inline void gemm_bf16(const Gemm& gemm, Range rows, Range cols, int64_t max_terms, float* workspace) {
-  for_each_paired_block(gemm, cols, max_terms, workspace, [&](const Block& block) {
+  for (int64_t k = 0; k < inner_size(gemm); k += max_terms) {
+    const Block block = block_from(gemm, k, cols, max_terms, kTermsPerFloat, workspace);
+    pack_panels_bf16(gemm, block, workspace);
     const In next_b = next_block_of_b(gemm, block, max_terms);
     if (gemm.transpose_a) {
       multiply_block_transposed_bf16(gemm, block, rows, next_b, workspace);
     } else {
       multiply_block_bf16(gemm, block, rows, next_b, workspace);
     }
-  });
+  }
 }
 
 constexpr void list_gemm_bf16_kernels(Kernels& table) {

@@ -53,8 +53,9 @@ class WeightPrefetcher {
 
 // Lane r of sums[i] = x[i] · w[rows.begin + r], for up to kLanes rows and kInputs inputs. The last row of either stands
 // in for those past its end. A sum's order is the same for any kInputs, so a reply does not depend on its batch.
+// x and w come by reference: to copy them would wait for the caller's last store, whose line another core may hold.
 template <class Stored, int kInputs>
-__attribute__((noinline)) void dot_products(In x, In w, Range rows, Vec* sums) {
+__attribute__((noinline)) void dot_products(const In& x, const In& w, Range rows, Vec* sums) {
   const float* inputs[kInputs];
   UNROLLED for (int i = 0; i < kInputs; ++i) inputs[i] = row(x, min<int64_t>(i, x.rows - 1));
   const int64_t whole_blocks = w.cols / kInt8Block;
@@ -90,7 +91,7 @@ __attribute__((noinline)) void dot_products(In x, In w, Range rows, Vec* sums) {
 }
 
 // The same for up to kGemvInputs inputs and any type of weights.
-inline void dot_products(In x, In w, Range rows, Vec (&sums)[kGemvInputs]) {
+inline void dot_products(const In& x, const In& w, Range rows, Vec (&sums)[kGemvInputs]) {
   with_stored_type(w.dtype, [&]<class Stored>(Stored) {
     if (x.rows == 1) return dot_products<Stored, 1>(x, w, rows, sums);
     if (x.rows == 2) return dot_products<Stored, 2>(x, w, rows, sums);
@@ -113,23 +114,21 @@ inline void gemv(const Gemm& gemm, Range cols) {
   const In addend = addend_of(gemm, /*first_block=*/true);
   const float alpha = gemm.alpha;
   const int64_t M = gemm.c.rows;
-  for (int64_t j = cols.begin; j < cols.end; j += kLanes) {
-    const PartialVector at{j, static_cast<int>(min<int64_t>(kLanes, cols.end - j))};
+  for_each_vector(length(cols), [&](auto at) {
+    at.index += cols.begin;
+    const Range w_rows{at.index, min(at.index + kLanes, cols.end)};
     const Vec bias = present(epilogue.bias) ? at.load(row(epilogue.bias, 0)) : Vec{};
     for (int64_t top = 0; top < M; top += kGemvInputs) {
       const Range inputs{top, min(top + kGemvInputs, M)};
       Vec sums[kGemvInputs];
-      dot_products(slice_rows(gemm.a, inputs), gemm.b, {j, j + at.count}, sums);
+      dot_products(slice_rows(gemm.a, inputs), gemm.b, w_rows, sums);
       for (int64_t i = inputs.begin; i < inputs.end; ++i) {
         const Vec biased = sums[i - top] * alpha + bias;
         at.store(row(gemm.c, i), biased + (present(addend) ? at.load(row(addend, i)) : Vec{}));
       }
     }
-  }
-  if (present(epilogue.activated)) {
-    const Out c = slice(gemm.c, 0, M, cols.begin, length(cols));
-    activate(epilogue.activation, read_only(c), slice(epilogue.activated, 0, M, cols.begin, length(cols)));
-  }
+  });
+  if (present(epilogue.activated)) apply_activation(gemm, {0, M}, cols);
 }
 
 constexpr void list_gemv_kernels(Kernels& table) { table.gemv = gemv; }

@@ -99,8 +99,8 @@ struct Kernels {
   void (*convert)(In x, Out y);
   void (*embed)(In table, int64_t id, In positions, int64_t position, Out y);
 
-  // attention.h and attention_backward.h. Each needs attention_workspace(K, D) floats.
-  int64_t (*attention_workspace)(int64_t K, int64_t D);
+  // attention.h and attention_backward.h. Each needs attention_workspace(K, D, bf16) floats.
+  int64_t (*attention_workspace)(int64_t K, int64_t D, bool bf16);
   void (*attention)(const AttentionHead& head, Range queries, Out y, Out log_sum_exp, float* workspace);
   void (*attention_backward)(const AttentionHead& head, const HeadBackward& backward, Range queries, Range keys,
                              float* workspace);

@@ -153,18 +153,36 @@ __attribute__((always_inline, flatten)) inline void for_each_vector(int64_t n, B
 
 // ---- Across the lanes.
 
+// Lane i of the result is lane kFrom[i] of a and b, laid end to end.
+template <int... kFrom>
+INLINED inline Vec shuffle(Vec a, Vec b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kFrom...);
+#else
+  return __builtin_shuffle(a, b, Bits{kFrom...});
+#endif
+}
+
+using AllLanes = std::make_integer_sequence<int, kLanes>;
+
 // Interleaves the first halves (kHalf = 0) or the second halves (1) of a and b: a[0], b[0], a[1], b[1], ...
 template <int kHalf, int... kLane>
 INLINED inline Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...> /*lanes*/) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...);
-#else
-  return __builtin_shuffle(a, b, Bits{(kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...});
-#endif
+  return shuffle<(kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...>(a, b);
 }
 template <int kHalf>
 INLINED inline Vec zip(Vec a, Vec b) {
-  return zip<kHalf>(a, b, std::make_integer_sequence<int, kLanes>{});
+  return zip<kHalf>(a, b, AllLanes{});
+}
+
+// The even lanes (kOdd = 0) or the odd lanes (1) of a, and then those of b.
+template <int kOdd, int... kLane>
+INLINED inline Vec unzip(Vec a, Vec b, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return shuffle<(2 * kLane + kOdd)...>(a, b);
+}
+template <int kOdd>
+INLINED inline Vec unzip(Vec a, Vec b) {
+  return unzip<kOdd>(a, b, AllLanes{});
 }
 
 // Each round joins the two halves of the lanes that are left.

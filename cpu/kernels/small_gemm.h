@@ -5,38 +5,88 @@
 
 namespace handspun::HANDSPUN_ISA {
 
-// The rows of b must be readable up to a whole number of vectors.
+// ---- The operands.
+
+// Terms 2i and 2i + 1 of those in `first` and `second`, rounded, share lane i.
+INLINED inline Vec pair_neighbours(Vec first, Vec second) {
+#ifdef __AVX512BF16__
+  return reinterpret_cast<Vec>(_mm512_cvtne2ps_pbh(second, first));
+#else
+  if constexpr (kTermsPerFloat == 1) return pair_up(first, Vec{});
+  return pair_up(unzip<0>(first, second), unzip<1>(first, second));
+#endif
+}
+
+// A matrix that several GEMMs will read, with an even number of rows, each of whole vectors. In bf16 it is rounded once
+// for them all. Which numbers must share a float depends on which way a GEMM sums, so there are two rounded forms.
+// Unlike in gemm_bf16.h, neighbours are paired, so that a part of the matrix is a part of each form. In fp32, both
+// forms are `values` itself.
+struct Factor {
+  Out values;
+  Out across;  // for sums along its rows: (rows, pairs)
+  Out down;    // for sums down its columns: (pairs, cols)
+
+  bool is_rounded() const { return across.data != values.data; }
+  int64_t pairs(int64_t terms) const { return is_rounded() ? terms / kTermsPerFloat : terms; }
+
+  // All four bounds are even.
+  Factor part(Range rows, Range cols) const {
+    return {.values = slice(values, rows.begin, length(rows), cols.begin, length(cols)),
+            .across = slice(across, rows.begin, length(rows), pairs(cols.begin), pairs(length(cols))),
+            .down = slice(down, pairs(rows.begin), pairs(length(rows)), cols.begin, length(cols))};
+  }
+  Factor rows(Range rows) const { return part(rows, {0, values.cols}); }
+  Factor cols(Range cols) const { return part({0, values.rows}, cols); }
+};
+
+// Each brings one form up to date with x.values. In fp32 there is nothing to do.
+inline void pair_across(const Factor& x) {
+  if (!x.is_rounded()) return;
+  const int64_t terms = x.values.cols;
+  for (int64_t i = 0; i < x.values.rows; ++i) {
+    const float* source = row(x.values, i);
+    float* pairs = row(x.across, i);
+    for (int64_t k = 0; k < terms; k += kTermsPerFloat * kLanes) {
+      store(pairs + k / kTermsPerFloat, pair_neighbours(load(source + k), load_before(source, k + kLanes, terms)));
+    }
+  }
+}
+
+inline void pair_down(const Factor& x) {
+  if (!x.is_rounded()) return;
+  const int64_t cols = x.values.cols;
+  for (int64_t k = 0; k < x.down.rows; ++k) {
+    const float* low = row(x.values, kTermsPerFloat * k);
+    const float* high = row(x.values, kTermsPerFloat * (k + 1) - 1);
+    float* pairs = row(x.down, k);
+    for (int64_t j = 0; j < cols; j += kLanes) store(pairs + j, pair_up(load(low + j), load(high + j)));
+  }
+}
+
+// ---- The products.
+
 class SmallGemm {
  public:
-  // With `bf16`, a and b are first rounded into pairs, in the two halves of `room` (1, n).
-  SmallGemm(bool bf16, Out room) : bf16_(bf16), a_pairs_(row(room, 0)), b_pairs_(a_pairs_ + room.cols / 2) {}
-
-  // c = a·b
-  void assign(In a, In b, Out c) { multiply(a, /*transpose_a=*/false, b, c, /*accumulate=*/false); }
-  // c += a·b
-  void add(In a, In b, Out c) { multiply(a, /*transpose_a=*/false, b, c, /*accumulate=*/true); }
-  // c += aᵀ·b
-  void add_transposed(In a, In b, Out c) { multiply(a, /*transpose_a=*/true, b, c, /*accumulate=*/true); }
+  // c = a·b, from a.across and b.down.
+  void assign(const Factor& a, const Factor& b, Out c) {
+    multiply(as_stored(read_only(a.across)), b, c, /*accumulate=*/false);
+  }
+  // c += a·b, likewise.
+  void add(const Factor& a, const Factor& b, Out c) {
+    multiply(as_stored(read_only(a.across)), b, c, /*accumulate=*/true);
+  }
+  // c += aᵀ·b, from a.down and b.down.
+  void add_transposed(const Factor& a, const Factor& b, Out c) {
+    multiply(transposed(read_only(a.down)), b, c, /*accumulate=*/true);
+  }
 
   // x will be prefetched bit by bit, during the GEMMs that follow.
   void prefetch_later(In x) { queue_.add(x); }
 
  private:
-  void multiply(In a, bool transpose_a, In b, Out c, bool accumulate) {
-    if (!bf16_) return multiply_tiles<Operands::fp32>(transpose_a ? transposed(a) : as_stored(a), b, c, accumulate);
-
-    const int64_t pairs = pairs_in(b.rows);
-    const Out paired_b = matrix(b_pairs_, pairs, round_up(b.cols, kLanes));
-    pair_within_columns(b, b_pairs_, paired_b.stride);
-    LeftOperand paired_a{.data = a_pairs_, .row_step = 1, .k_step = 1};
-    if (transpose_a) {
-      paired_a.k_step = round_up(a.cols, kLanes);
-      pair_within_columns(a, a_pairs_, paired_a.k_step);
-    } else {
-      paired_a.row_step = round_up(pairs, kLanes);
-      pair_within_rows(slice(a, 0, a.rows, 0, b.rows), a_pairs_, paired_a.row_step);
-    }
-    multiply_tiles<kRounded>(paired_a, read_only(paired_b), c, accumulate);
+  void multiply(LeftOperand a, const Factor& b, Out c, bool accumulate) {
+    if (b.is_rounded()) return multiply_tiles<kRounded>(a, read_only(b.down), c, accumulate);
+    multiply_tiles<Operands::fp32>(a, read_only(b.down), c, accumulate);
   }
 
   template <Operands kOperands>
@@ -65,9 +115,6 @@ class SmallGemm {
   }
 
   PrefetchQueue queue_;
-  bool bf16_;
-  float* a_pairs_;
-  float* b_pairs_;
 };
 
 }  // namespace handspun::HANDSPUN_ISA

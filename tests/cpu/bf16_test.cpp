@@ -146,6 +146,19 @@ Out attend(Device& device, int64_t T, int64_t D, int64_t window) {
 }
 
 // Up to eight roundings of 2^-9 lie between the inputs and a gradient. The op suite tests the fp32 result.
+void expect_only_roundings(In found, In wanted) {
+  float largest = 0, worst = 0;
+  for (int64_t n = 0; n < wanted.rows; ++n) {
+    for (int64_t c = 0; c < wanted.cols; ++c) {
+      ASSERT_TRUE(std::isfinite(found.row<float>(n)[c]));
+      largest = std::max(largest, std::abs(wanted.row<float>(n)[c]));
+      worst = std::max(worst, std::abs(found.row<float>(n)[c] - wanted.row<float>(n)[c]));
+    }
+  }
+  EXPECT_LT(worst, 0x1p-6 * largest);
+  EXPECT_GT(worst, 0x1p-14 * largest) << "nothing was rounded";
+}
+
 TEST(CpuBf16, AttentionDiffersFromFp32ByItsRoundingsAlone) {
   const int64_t shapes[][3] = {{7, 5, 0}, {65, 33, 0}, {195, 64, 0}, {230, 128, 37}, {97, 161, 0}};
   const auto exact = make_cpu_device({.threads = 1});
@@ -154,17 +167,29 @@ TEST(CpuBf16, AttentionDiffersFromFp32ByItsRoundingsAlone) {
       SCOPED_TRACE(fmt::format("{}: T {}, D {}", device->info().description, T, D));
       const Out wanted = attend(*exact, T, D, window), found = attend(*device, T, D, window);
       for (int64_t first = 0; first < wanted.cols; first += 2 * D) {
-        float largest = 0, worst = 0;
-        for (int64_t n = 0; n < T; ++n) {
-          for (int64_t c = first; c < first + 2 * D; ++c) {
-            ASSERT_TRUE(std::isfinite(found.row<float>(n)[c]));
-            largest = std::max(largest, std::abs(wanted.row<float>(n)[c]));
-            worst = std::max(worst, std::abs(found.row<float>(n)[c] - wanted.row<float>(n)[c]));
-          }
-        }
-        EXPECT_LT(worst, 0x1p-6 * largest);
-        EXPECT_GT(worst, 0x1p-14 * largest) << "nothing was rounded";
+        expect_only_roundings(found.slice_cols(first, 2 * D), wanted.slice_cols(first, 2 * D));
       }
+    }
+  }
+}
+
+// y, for the last Q of K positions.
+Out attend_to_cache(Device& device, int64_t Q, int64_t K, int64_t window) {
+  constexpr int64_t D = 24;
+  const Out y = random_matrix(device, Q, D, 1);
+  device.ops().attention(random_matrix(device, Q, D, 2), random_matrix(device, K, D, 3), random_matrix(device, K, D, 4),
+                         {.window = window}, y, random_matrix(device, 1, Q, 5));
+  return y;
+}
+
+// Neighbouring keys share a float, and here the queries' positions and their windows start between two.
+TEST(CpuBf16, AttentionMatchesAfterAnOddNumberOfCachedKeys) {
+  const int64_t shapes[][3] = {{2, 3, 0}, {70, 101, 0}, {71, 168, 0}, {70, 201, 40}};
+  const auto exact = make_cpu_device({.threads = 1});
+  for (const auto& device : bf16_devices()) {
+    for (const auto& [Q, K, window] : shapes) {
+      SCOPED_TRACE(fmt::format("{}: Q {}, K {}", device->info().description, Q, K));
+      expect_only_roundings(attend_to_cache(*device, Q, K, window), attend_to_cache(*exact, Q, K, window));
     }
   }
 }

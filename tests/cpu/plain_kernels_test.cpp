@@ -87,7 +87,7 @@ TEST_F(PlainKernels, BlockedGemmMatchesThePlainOneInEveryTransposition) {
 
 TEST_F(PlainKernels, TiledAttentionMatchesThePlainOnlineSoftmaxInBothPasses) {
   constexpr int64_t T = 150, D = 13;  // three tiles of queries, and two of keys
-  const Out workspace = random(1, tuned().attention_workspace(T, D), 0);
+  const Out workspace = random(1, tuned().attention_workspace(T, D, /*bf16=*/false), 0);
   const In dy = random(T, D, 4);
   const auto backward_with = [&](In y, In log_sum_exp) {
     return HeadBackward{.y = y,
@@ -116,6 +116,25 @@ TEST_F(PlainKernels, TiledAttentionMatchesThePlainOnlineSoftmaxInBothPasses) {
     expect_close(tiled.dq, plain.dq);
     expect_close(tiled.dk, plain.dk);
     expect_close(tiled.dv, plain.dv);
+  }
+}
+
+TEST_F(PlainKernels, TiledAttentionStaysWithinItsWorkspace) {
+  constexpr int64_t kGuardFloats = 1 << 16;
+  for (const bool bf16 : {false, true}) {
+    for (const auto& [T, D] : {std::pair{3, 5}, {129, 64}, {65, 48}}) {
+      const int64_t floats = tuned().attention_workspace(T, D, bf16);
+      const Out workspace = random(1, floats + kGuardFloats, 0);
+      const AttentionHead head{.q = random(T, D, 1), .k = random(T, D, 2), .v = random(T, D, 3), .bf16 = bf16};
+      const Out y = random(T, D, 0), log_sum_exp = random(1, T, 0), dx = random(T, D, 0);
+      const HeadBackward backward{
+          .y = y, .dy = random(T, D, 4), .log_sum_exp = log_sum_exp, .dq = dx, .dk = dx, .dv = dx};
+      tuned().attention(head, {0, T}, y, log_sum_exp, row(workspace, 0));
+      tuned().attention_backward(head, backward, {0, T}, {0, T}, row(workspace, 0));
+
+      const In untouched = random(1, workspace.cols, 0);
+      expect_close(workspace.slice_cols(floats, kGuardFloats), untouched.slice_cols(floats, kGuardFloats));
+    }
   }
 }
 

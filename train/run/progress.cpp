@@ -16,6 +16,7 @@ namespace {
 
 constexpr double kManyEpochs = 4.5;  // repeated data is nearly as good as new for about four epochs
 constexpr double kClearlyWorse = 1.02;
+constexpr double kSmallestRise = 0.01;  // near a loss of 0, 2% is only noise
 constexpr double kMuchWorse = 2;
 
 }  // namespace
@@ -180,7 +181,8 @@ void ProgressLog::validated(int64_t step, const Score& score, const std::vector<
   log::info("{}", line);
 
   // A warning that was spent on a wobble comes again if the loss goes much higher.
-  if (score.loss() > kClearlyWorse * best_loss && score.loss() > kMuchWorse * warned_loss_) {
+  const bool has_risen = score.loss() > std::max(kClearlyWorse * best_loss, best_loss + kSmallestRise);
+  if (has_risen && score.loss() > kMuchWorse * warned_loss_) {
     warned_loss_ = score.loss();
     log::warn("validation loss has turned upward, from {:.4f}. The best model so far stays in the run's best/ folder.",
               best_loss);

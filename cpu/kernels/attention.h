@@ -55,9 +55,10 @@ inline void attention_plain(const AttentionHead& head, Out y, Out log_sum_exp) {
 
 constexpr int64_t kRowsAhead = 16;  // of a head, to prefetch while copying it
 
-// A Factor has no ragged edges. So zeros pad the head size and the queries to whole vectors, and the keys to pairs.
+// A Factor has no ragged edges. So zeros pad the head size and the queries to whole vectors, and the keys to an even
+// number.
 inline int64_t in_vectors(int64_t n) { return round_up(n, kLanes); }
-inline Range in_pairs(Range keys) { return {round_down(keys.begin, 2), round_up(keys.end, 2)}; }
+inline Range to_even_bounds(Range keys) { return {round_down(keys.begin, 2), round_up(keys.end, 2)}; }
 
 // Hands out the workspace as matrices whose rows are whole vectors.
 class Workspace {
@@ -99,9 +100,10 @@ inline int64_t attention_workspace(int64_t K, int64_t D, bool bf16) {
   };
   D = round_up(D, kCacheLine);
   const int64_t for_keys = 2 * factor(K, D) + 2 * plain(K, D);                        // k, v; dk, dv
-  const int64_t for_queries = 2 * factor(kQueryTile, D) + 3 * factor(D, kQueryTile);  // q, dy; q_t, dy_t, dq_t
-  const int64_t for_scores = 2 * factor(kKeyTile, kQueryTile);                        // p, ds
-  return for_keys + for_queries + for_scores;
+  const int64_t for_queries = 2 * factor(kQueryTile, D) + 2 * factor(D, kQueryTile);  // q, dy; their transposes
+  const int64_t for_dq = plain(D, kQueryTile);
+  const int64_t for_scores = 2 * factor(kKeyTile, kQueryTile);  // p, ds
+  return for_keys + for_queries + for_dq + for_scores;
 }
 
 // The part of `all` from `begin` up to the next multiple of `size`. It is empty once `all` is used up.
@@ -224,7 +226,7 @@ inline void prefetch_next_head(const AttentionHead& next, Range queries, SmallGe
 inline void attention(const AttentionHead& head, Range all_queries, Out y, Out log_sum_exp, float* workspace) {
   if (head.k.rows > 1 && head.q.rows == 1) return attention_of_one_query(head, y, workspace);
   const int64_t D = head.q.cols;
-  const Range all_keys = in_pairs(visible_keys(head, all_queries));
+  const Range all_keys = to_even_bounds(visible_keys(head, all_queries));
   Workspace space(workspace, head.bf16);
   const Factor k = space.copy_of(head.k, all_keys);
   const Factor v = space.copy_of(head.v, all_keys);
@@ -249,7 +251,7 @@ inline void attention(const AttentionHead& head, Range all_queries, Out y, Out l
     gemm.prefetch_later(slice_rows(head.q, tile_from(queries.end, all_queries, kQueryTile)));
     if (head.next) prefetch_next_head(*head.next, queries, gemm);
 
-    const Range seen = in_pairs(visible_keys(head, queries));  // tiles that no query sees are skipped
+    const Range seen = to_even_bounds(visible_keys(head, queries));  // tiles that no query sees are skipped
     for (Range keys = key_tile_from(seen.begin, seen, head, queries); length(keys) > 0;
          keys = key_tile_from(keys.end, seen, head, queries)) {
       const Range rows = within(all_keys, keys);

@@ -95,7 +95,7 @@ inline void attention_backward(const AttentionHead& head, const HeadBackward& ba
   const float scale = 1 / __builtin_sqrtf(D);
   const bool wants_dq = present(backward.dq);
   const bool wants_dk_dv = present(backward.dk);
-  const Range copied = in_pairs(all_keys);
+  const Range copied = to_even_bounds(all_keys);
   Workspace space(workspace, head.bf16);
   const Factor k = space.copy_of(head.k, copied);
   const Factor v = space.copy_of(head.v, copied);
@@ -114,7 +114,7 @@ inline void attention_backward(const AttentionHead& head, const HeadBackward& ba
 
   for (int64_t first_query = all_queries.begin; first_query < all_queries.end; first_query += kQueryTile) {
     const Range queries = tile_from(first_query, all_queries, kQueryTile);
-    const Range visible = in_pairs(visible_keys(head, queries));
+    const Range visible = to_even_bounds(visible_keys(head, queries));
     const Range seen{max(visible.begin, copied.begin), min(visible.end, copied.end)};
     if (length(seen) <= 0) continue;
 
@@ -123,8 +123,10 @@ inline void attention_backward(const AttentionHead& head, const HeadBackward& ba
     const Range padded_queries{queries.begin, queries.begin + in_vectors(length(queries))};
     const Factor q = tile_space.copy_of(head.q, padded_queries);
     const Factor dy = tile_space.copy_of(backward.dy, padded_queries);
-    pair_down(q);
-    pair_down(dy);
+    if (wants_dk_dv) {
+      pair_down(q);
+      pair_down(dy);
+    }
     transpose_tile(read_only(q.values), q_t, kLog2E / __builtin_sqrtf(D));
     transpose_tile(read_only(dy.values), dy_t);
     fill(dq_t, 0);

@@ -29,7 +29,7 @@ struct Factor {
   bool is_rounded() const { return across.data != values.data; }
   int64_t pairs(int64_t terms) const { return is_rounded() ? terms / kTermsPerFloat : terms; }
 
-  // All four bounds are even.
+  // The rows start and end at even numbers, and the columns at whole vectors.
   Factor part(Range rows, Range cols) const {
     return {.values = slice(values, rows.begin, length(rows), cols.begin, length(cols)),
             .across = slice(across, rows.begin, length(rows), pairs(cols.begin), pairs(length(cols))),
@@ -39,7 +39,8 @@ struct Factor {
   Factor cols(Range cols) const { return part({0, values.rows}, cols); }
 };
 
-// Each brings one form up to date with x.values. In fp32 there is nothing to do.
+// Each brings one form up to date with x.values. In fp32 there is nothing to do. The first stores whole vectors of
+// pairs, so x must start at its matrix's first column.
 inline void pair_across(const Factor& x) {
   if (!x.is_rounded()) return;
   const int64_t terms = x.values.cols;

@@ -118,7 +118,7 @@ def test_an_overfitting_run_warns_and_keeps_its_best_model(text, tmp_path):
 def test_a_wobble_in_a_loss_near_zero_is_no_warning(tmp_path):
     run, text = tmp_path / "run", tmp_path / "text.txt"
     text.write_text("ab" * 5000)
-    shape = ["--layers", 1, "--heads", 1, "--width", 16, "--context", 8]
+    shape = ["--layers", 1, "--heads", 1, "--width", 16, "--context", 8, "--isa", "portable"]
     flags = [*shape, "--eval-tokens", 64, "--eval-every", 10, "--steps", 200, "--lr", 0.03, "--dropout", 0.3]
     warnings = train(text, run, *flags).stderr
     losses = column(run, "val_loss", "eval")

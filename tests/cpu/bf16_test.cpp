@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <cstring>
 
 #include "base/error.h"
 #include "base/random.h"
@@ -169,6 +170,19 @@ TEST(CpuBf16, AttentionDiffersFromFp32ByItsRoundingsAlone) {
       for (int64_t first = 0; first < wanted.cols; first += 2 * D) {
         expect_only_roundings(found.slice_cols(first, 2 * D), wanted.slice_cols(first, 2 * D));
       }
+    }
+  }
+}
+
+// Five threads cut each of the two heads into runs of queries and of keys.
+TEST(CpuBf16, AttentionHasTheSameBitsOnAnyNumberOfThreads) {
+  for (const std::string& isa : usable_isas()) {
+    if (isa == "avx512" && !has_fast_bf16(isa)) continue;
+    const auto one = make_cpu_device({.threads = 1, .isa = isa, .bf16 = true});
+    const auto five = make_cpu_device({.threads = 5, .isa = isa, .bf16 = true});
+    for (const int64_t window : {0, 37}) {
+      const Out wanted = attend(*one, 231, 24, window), found = attend(*five, 231, 24, window);
+      EXPECT_EQ(std::memcmp(found.data, wanted.data, wanted.size() * sizeof(float)), 0) << isa << ", window " << window;
     }
   }
 }

@@ -357,7 +357,7 @@ void CudaOps::activate_to_fp8(Activation f, In x, const Fp8Matrix& y) {
   const char* name = "activate_to_fp8";
   switch (f) {
     case Activation::gelu: return convert_tuned<kForward>(*this, name, Activated<Gelu>{x}, y);
-    case Activation::exact_gelu: return DefaultOps::activate_to_fp8(f, x, y);
+    case Activation::exact_gelu: return convert_tuned<kForward>(*this, name, Activated<ExactGelu>{x}, y);
     case Activation::relu_squared: return convert_tuned<kForward>(*this, name, Activated<ReluSquared>{x}, y);
   }
 }
@@ -377,7 +377,8 @@ void CudaOps::activate_backward_to_fp8(Activation f, In x, Out dy, const Fp8Matr
   const char* name = "activate_backward_to_fp8";
   switch (f) {
     case Activation::gelu: return convert_tuned<kBackward>(*this, name, ActivationGradient<Gelu>{x, dy}, dx, dbias);
-    case Activation::exact_gelu: return DefaultOps::activate_backward_to_fp8(f, x, dy, dx, dbias);
+    case Activation::exact_gelu:
+      return convert_tuned<kBackward>(*this, name, ActivationGradient<ExactGelu>{x, dy}, dx, dbias);
     case Activation::relu_squared:
       return convert_tuned<kBackward>(*this, name, ActivationGradient<ReluSquared>{x, dy}, dx, dbias);
   }

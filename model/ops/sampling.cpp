@@ -63,7 +63,11 @@ int32_t draw_token(std::span<const float> logits, const PickOptions& options, do
     std::ranges::partial_sort(ids, ids.begin() + options.top_k, likelier);
     ids.resize(options.top_k);
   } else if (options.top_p < 1) {
-    std::ranges::sort(ids, likelier);
+    // All tokens that are under (1 - p) / V times as likely as the best add up to less than 1 - p. So top-p will not
+    // reach them, and they may stay unsorted.
+    const double least = logits[best] + options.temperature * std::log((1 - options.top_p) / logits.size());
+    const auto tail = std::partition(ids.begin(), ids.end(), [&](int32_t id) { return logits[id] >= least; });
+    std::sort(ids.begin(), tail, likelier);
   }
 
   // The softmax, as running sums of unnormalised probabilities. The likeliest token's is 1, so none overflows.

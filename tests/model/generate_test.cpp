@@ -32,6 +32,27 @@ TEST(PickToken, TopKKeepsTheLikeliest) { expect_shares({.top_k = 2}, {0, 4 / 7.,
 TEST(PickToken, TopKPastTheVocabularyCutsNothing) { expect_shares({.top_k = 99}, {0.1, 0.4, 0.2, 0.3}); }
 TEST(PickToken, TopPKeepsTheFewestThatReachIt) { expect_shares({.top_p = 0.75}, {0, 4 / 9., 2 / 9., 3 / 9.}); }
 
+// Top-k sorts all that it keeps, which here is every token but a hopeless one.
+TEST(PickToken, TopPDrawsWhatItWouldWithItsTailSorted) {
+  constexpr int kTokens = 300;
+  for (int seed = 0; seed < 60; ++seed) {
+    const Random random(seed, 0);
+    std::vector<float> logits(kTokens);
+    for (int id = 0; id < kTokens; ++id) logits[id] = -(seed % 6) - seed * random.uniform(id);
+    logits[seed] = 0;
+    logits.push_back(-1e30F);
+    for (const double temperature : {0.3, 1.0, 4.0}) {
+      for (const double top_p : {0.1, 0.9, 0.999}) {
+        for (const double uniform : {0.0, 0.5, 0.99999}) {
+          ASSERT_EQ(draw_token(logits, {.temperature = temperature, .top_p = top_p}, uniform),
+                    draw_token(logits, {.temperature = temperature, .top_k = kTokens, .top_p = top_p}, uniform))
+              << "seed " << seed << ", temperature " << temperature << ", top-p " << top_p << ", uniform " << uniform;
+        }
+      }
+    }
+  }
+}
+
 TEST(PickToken, ExtremeSettingsAreGreedy) {
   for (const PickOptions& how :
        std::vector<PickOptions>{{.temperature = 0}, {.temperature = 1e-300}, {.top_k = 1}, {.top_p = 0}}) {

@@ -215,7 +215,7 @@ TOP_P = Exercise(
         Gap(
             file=SAMPLING,
             function="int32_t draw_token(",
-            after="std::ranges::sort(ids, likelier); }",
+            after="std::sort(ids.begin(), tail, likelier); }",
             stub="return best;",
             hint="""
                 `ids` are the candidates that top-k has left. If options.top_p < 1, the likeliest come first.

@@ -187,7 +187,8 @@ inline uint16_t quantise_block(const float* values, int8_t* numbers) {
   constexpr float kRound = 0x1.8p23F;  // adding this leaves the nearest integer in the lowest bits
   UNROLLED for (int i = 0; i < kInt8Block; i += kLanes) {
     const Vec rounded = usable ? load(values + i) / widen(scale) + kRound : Vec{};
-    const Bytes bytes = __builtin_convertvector(bits_of(rounded), Bytes);
+    const Halves halves = __builtin_convertvector(bits_of(rounded), Halves);  // in one step, GCC goes lane by lane
+    const Bytes bytes = __builtin_convertvector(halves, Bytes);
     __builtin_memcpy(numbers + i, &bytes, sizeof(bytes));
   }
   return scale;

@@ -61,11 +61,15 @@ std::vector<float> transposed(const std::vector<float>& matrix, int64_t rows, in
 
 // A piece at a time: a second whole matrix would take fresh pages, which cost more than the copying does.
 void read_transposed(const WeightFiles& files, const TheirTensor& tensor, std::span<float> ours) {
-  std::vector<float> theirs;
+  std::vector<float> widened;
   files.stream(tensor.pytorch, tensor.cols, tensor.rows, [&](const StoredRows& piece) {
-    theirs.resize(piece.rows * tensor.rows);
-    piece.widen(theirs);
-    transpose(theirs.data(), piece.rows, tensor.rows, &ours[piece.first_row], /*stride=*/tensor.cols);
+    const auto* theirs = reinterpret_cast<const float*>(piece.bytes.data());
+    if (piece.dtype != DType::f32) {
+      widened.resize(piece.rows * tensor.rows);
+      piece.widen(widened);
+      theirs = widened.data();
+    }
+    transpose(theirs, piece.rows, tensor.rows, &ours[piece.first_row], /*stride=*/tensor.cols);
   });
 }
 

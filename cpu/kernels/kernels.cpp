@@ -11,6 +11,7 @@
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/optimizer.h"
 #include "cpu/kernels/pointwise.h"
+#include "cpu/kernels/sampling.h"
 #include "cpu/kernels/softmax.h"
 #include "cpu/kernels/weights.h"
 
@@ -27,6 +28,7 @@ constexpr Kernels all_kernels() {
   list_attention_kernels(table);
   list_attention_backward_kernels(table);
   list_softmax_kernels(table);
+  list_sampling_kernels(table);
   list_norm_kernels(table);
   list_pointwise_kernels(table);
   list_optimizer_kernels(table);

@@ -110,6 +110,9 @@ struct Kernels {
   void (*causal_softmax_backward)(In p, Out dscores);
   void (*cross_entropy)(Out logits, In targets, LossOptions options, Out loss);
 
+  // sampling.h
+  int32_t (*draw_token)(In logits, float temperature, double uniform);
+
   // norm.h. `partial_sums` (1, 2C) gets these rows' dgain and dbias. Row 0 of x takes row `position` of the rotations.
   void (*norm)(In x, In gain, In bias, NormOptions options, Out y, Out stats);
   void (*norm_backward)(In x, In gain, In stats, In dy, NormOptions options, Out dx, Out partial_sums);

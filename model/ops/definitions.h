@@ -46,6 +46,9 @@ class DefaultOps : public Ops {
   // The epilogue as separate passes over a c that holds the product.
   void apply_epilogue(const Gemm& gemm);
 
+  // The middle of pick_token(): the token on which `uniform`, a random number in [0, 1), falls.
+  virtual int32_t draw(In logits, const PickOptions& options, double uniform);
+
   // The middle of muon(). x is `count` matrices, one below the other.
   virtual void orthogonalise(Out x, int64_t count);
 

@@ -36,11 +36,15 @@ void DefaultOps::cached_attention(In q, In k, In v, In position, KvCache cache, 
 void DefaultOps::pick_token(In logits, PickOptions options, Out cursor) {
   if (dry_run()) return;
   Cursor& now = *static_cast<Cursor*>(cursor.data);
-  std::vector<float> capped = as_floats(logits);
-  cap_logits(capped, options.cap);
-  now.token = draw_token(capped, options, Random(now.seed, /*stream=*/0).uniform(now.draw));
+  now.token = draw(logits, options, Random(now.seed, /*stream=*/0).uniform(now.draw));
   ++now.position;
   ++now.draw;
+}
+
+int32_t DefaultOps::draw(In logits, const PickOptions& options, double uniform) {
+  std::vector<float> capped = as_floats(logits);
+  cap_logits(capped, options.cap);
+  return draw_token(capped, options, uniform);
 }
 
 void cap_logits(std::vector<float>& logits, double cap) {

@@ -23,19 +23,24 @@ int32_t picked_by(Device& device, const std::vector<float>& logits, const PickOp
 // Rounding to fp32 moves the border between two tokens by a few times 2^-24 of all the odds.
 TEST(CpuPick, DrawsTheTokensOfTheDefinition) {
   constexpr double kRounding = 1e-6;
+  std::vector<PickOptions> settings = {{.top_k = 3}, {.top_p = 0.5}, {.cap = 15}};
+  for (const double temperature : {0.0, 1e-300, 1e-20, 0.05, 0.8, 5.0, 1e300}) {
+    settings.push_back({.temperature = temperature});
+  }
   for (const std::string& isa : usable_isas()) {
     const auto device = make_cpu_device({.threads = 1, .isa = isa});
     for (const int V : {1, 7, 64, 301, 5003}) {
       std::vector<float> logits(V);
       for (int id = 0; id < V; ++id) logits[id] = 3 * Random(V, 0).normal(id) - 100;
-      for (const double temperature : {0.0, 1e-300, 1e-20, 0.05, 0.8, 5.0, 1e300}) {
-        SCOPED_TRACE(::testing::Message() << isa << ", " << V << " tokens, temperature " << temperature);
-        const PickOptions options{.temperature = temperature};
+      for (const PickOptions& options : settings) {
+        SCOPED_TRACE(::testing::Message() << isa << ", " << V << " tokens, setting " << &options - settings.data());
+        std::vector<float> capped = logits;
+        cap_logits(capped, options.cap);
         for (uint64_t draw = 0; draw < 30; ++draw) {
           const double uniform = Random(kSeed, /*stream=*/0).uniform(draw);
           const int32_t token = picked_by(*device, logits, options, draw);
-          ASSERT_GE(token, draw_token(logits, options, uniform - kRounding));
-          ASSERT_LE(token, draw_token(logits, options, uniform + kRounding));
+          ASSERT_GE(token, draw_token(capped, options, uniform - kRounding));
+          ASSERT_LE(token, draw_token(capped, options, uniform + kRounding));
         }
       }
     }

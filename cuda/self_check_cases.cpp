@@ -101,7 +101,7 @@ void try_norm(Trial& t) {
 void try_pointwise(Trial& t) {
   const In x = input(t, N, O);
   const In logits = input(t, N, 3);
-  for (const Activation f : {Activation::gelu, Activation::relu_squared}) {
+  for (const Activation f : {Activation::gelu, Activation::exact_gelu, Activation::relu_squared}) {
     t.ops.activate(f, x, result(t, N, O));
     t.ops.activate_backward(f, x, result(t, N, O));
   }

@@ -101,7 +101,7 @@ void try_norm(Trial& t) {
 void try_pointwise(Trial& t) {
   const In x = input(t, N, O);
   const In logits = input(t, N, 3);
-  for (const Activation f : {Activation::gelu, Activation::exact_gelu, Activation::relu_squared}) {
+  for (const Activation f : trial::kActivations) {
     t.ops.activate(f, x, result(t, N, O));
     t.ops.activate_backward(f, x, result(t, N, O));
   }
@@ -231,7 +231,7 @@ void try_fused_fp8(Trial& t) {
   const Fp8Matrix dpairs = room_in_fp8(t, Fp8Format::e5m2, N, 2 * O);
   t.ops.norm_to_fp8(x, input(t, 1, O), input(t, 1, O), {}, y, full_result(t, N, 2));
   use_both_forms(t, y);
-  for (const Activation f : {Activation::gelu, Activation::exact_gelu, Activation::relu_squared}) {
+  for (const Activation f : trial::kActivations) {
     t.ops.activate_to_fp8(f, x, y);
     use_both_forms(t, y);
     t.ops.activate_backward_to_fp8(f, x, input(t, N, O), dx, full_result(t, 1, O));

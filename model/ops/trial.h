@@ -11,6 +11,9 @@
 
 namespace handspun::trial {
 
+// Every activation, so that no check leaves one out.
+constexpr Activation kActivations[] = {Activation::gelu, Activation::exact_gelu, Activation::relu_squared};
+
 // How far a result may lie from the reference's, as a share of its size plus the RMS of its neighbours.
 // Storing a value errs by u = 2^-24 in fp32 and 2^-8 in bf16. All arithmetic is fp32: a formula with an exp or a root
 // gets 16 u, and the errors of a sum's terms add like a random walk, of which four deviations are allowed.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cpu/reference/reference.h"
+#include "model/ops/trial.h"
 
 namespace handspun {
 namespace {
@@ -103,7 +104,7 @@ TEST_F(Gradients, OfBothNormsAreRight) {
 }
 
 TEST_F(Gradients, OfBothActivationsAreRight) {
-  for (const Activation f : {Activation::gelu, Activation::exact_gelu, Activation::relu_squared}) {
+  for (const Activation f : trial::kActivations) {
     const Out x = random(3, 13);
     expect_in_place(
         x, [&](Out y) { ops.activate(f, x, y); }, [&](In, Out dx) { ops.activate_backward(f, x, dx); });

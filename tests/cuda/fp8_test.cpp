@@ -62,7 +62,7 @@ TEST_F(CudaFp8, FusedConversionsGiveTheNumbersOfTheirDefinitions) {
 
     ops().norm_to_fp8(x, gain, bias, {}, forward(), t.output("stats", N, 2, t.full));
     ops().norm_to_fp8(x, {}, {}, {.centre = false}, forward(), t.output("stats", N, 2, t.full));
-    for (const Activation f : {Activation::gelu, Activation::exact_gelu, Activation::relu_squared}) {
+    for (const Activation f : trial::kActivations) {
       ops().activate_to_fp8(f, x, forward());
       const Out dy = t.unchecked(N, C, t.act);
       ops().activate_backward_to_fp8(f, x, dy, backward(C), dbias());

@@ -158,7 +158,7 @@ void linear_layers(Trial& t, Product size, bool full) {
 
   // An MLP whose up layer is the one above, and whose down layer goes back from O channels to I.
   const In w_down = t.input(I, O, t.act, normal(1 / std::sqrt(I))), dz = t.input(N, I, t.act);
-  for (const Activation f : {Activation::gelu, Activation::exact_gelu, Activation::relu_squared}) {
+  for (const Activation f : trial::kActivations) {
     MlpLayer layer{.up = {.w = w, .bias = bias},
                    .down = {.w = w_down, .bias = full ? t.input(1, I, t.act) : In{}},
                    .activation = f};

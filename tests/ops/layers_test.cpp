@@ -134,7 +134,7 @@ TEST_P(OpTest, NormKeepsASmallVarianceBesideALargeMean) {
 }
 
 TEST_P(OpTest, ActivationsMatchFromTinyToHugeInputs) {
-  for (const Activation f : {Activation::gelu, Activation::exact_gelu, Activation::relu_squared}) {
+  for (const Activation f : trial::kActivations) {
     for (const double spread : {1e-3, 2.0, 1e4}) {
       check([&](Trial& t) {
         const In x = t.input(7, 131, t.act, normal(spread));
@@ -147,7 +147,7 @@ TEST_P(OpTest, ActivationsMatchFromTinyToHugeInputs) {
 
 // A NaN that an activation swallowed would never reach the check of the loss.
 TEST_P(OpTest, ActivationsPassANanOn) {
-  for (const Activation f : {Activation::gelu, Activation::exact_gelu, Activation::relu_squared}) {
+  for (const Activation f : trial::kActivations) {
     check(Layout::dense, [&](Trial& t) {
       const In x = t.input(1, 40, t.act, [](int64_t, int64_t c, double z) { return c % 7 == 3 ? NAN : z; });
       t.ops.activate(f, x, t.output("y", 1, 40, t.act));

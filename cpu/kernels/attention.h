@@ -162,17 +162,16 @@ inline void mask_scores(const AttentionHead& head, Range keys, int64_t first_que
 // One step of the online softmax. The scores (keys, queries) become weights, relative to each query's new maximum, and
 // its two sums, running_sum and its column of output_t, are rescaled to match.
 inline void online_softmax(Out scores, float* running_max, float* running_sum, Out output_t) {
+  float rescale[kQueryTile];
   for (int64_t j = 0; j < scores.cols; j += kLanes) {
     float* const column = row(scores, 0) + j;
     const Vec old_max = load(running_max + j);
 
-    Vec newer = old_max, older = old_max;  // two maxima take turns, as the accumulators of sum_over() do
-    for (int64_t key = 0; key < scores.rows; ++key) {
-      const Vec larger = max(older, load(column + key * kQueryTile));
-      older = newer;
-      newer = larger;
+    Vec new_max = old_max;
+    for (int64_t key = 0; key < scores.rows; key += 2) {  // the keys are an even number
+      const Vec larger = max(load(column + key * kQueryTile), load(column + (key + 1) * kQueryTile));
+      new_max = max(new_max, larger);
     }
-    const Vec new_max = max(newer, older);
 
     Vec tile_sum{};
     for (int64_t key = 0; key < scores.rows; ++key) {
@@ -181,11 +180,14 @@ inline void online_softmax(Out scores, float* running_max, float* running_sum, O
       tile_sum += weight;
     }
 
-    const Vec rescale = exp2(old_max - new_max);
+    store(rescale + j, exp2(old_max - new_max));
     store(running_max + j, new_max);
-    store(running_sum + j, load(running_sum + j) * rescale + tile_sum);
-    float* const output = row(output_t, 0) + j;
-    for (int64_t d = 0; d < output_t.rows; ++d) store(output + d * kQueryTile, load(output + d * kQueryTile) * rescale);
+    store(running_sum + j, load(running_sum + j) * load(rescale + j) + tile_sum);
+  }
+
+  for (int64_t d = 0; d < output_t.rows; ++d) {
+    float* const output = row(output_t, d);
+    for (int64_t j = 0; j < scores.cols; j += kLanes) store(output + j, load(output + j) * load(rescale + j));
   }
 }
 

@@ -7,7 +7,7 @@
 namespace handspun::HANDSPUN_ISA {
 
 constexpr int kRunFloats = 4 * kCacheLine;
-constexpr int kStepsPerRun = 8;
+constexpr int kFewestStepsPerRun = 8;
 
 struct PrefetchRuns {
   const float* const* starts;
@@ -15,7 +15,11 @@ struct PrefetchRuns {
 };
 
 // How many runs the micro-kernel can ask for in a sum of `depth` steps.
-inline int max_prefetch_runs(int64_t depth) { return (depth - 1) / kStepsPerRun; }
+inline int max_prefetch_runs(int64_t depth) { return (depth - 1) / kFewestStepsPerRun; }
+
+// The runs are spread over the sum, an even number of steps apart. The last 32 steps are left for c to go from L2 to
+// L1: any sooner, and b would push it out again.
+inline int steps_between_runs(int depth, int runs) { return max((depth - 32) / runs / 2 * 2, kFewestStepsPerRun); }
 
 template <Cache kInto, int kFloats>
 INLINED inline void prefetch_floats(const float* p, int64_t offset = 0) {

@@ -2,6 +2,8 @@
 // and in attention. Everything in gemm.h is there to keep it fed.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/kernels/prefetch.h"
 
 namespace handspun::HANDSPUN_ISA {
@@ -110,17 +112,24 @@ INLINED inline void store_tile(const Tile tile, const Vec (&accumulators)[kRows]
   }
 }
 
+// The floats from one k to the next, in a and in b. If the compiler knows them, it builds them into the loads, and two
+// steps can share the loop's counting. 0 means that only the tile knows.
+struct KnownSteps {
+  int a = 0, b = 0;
+};
+
 // The tile has kRows rows or one fewer, in which case its last row is computed twice and stored once.
-template <Operands kOperands, int kRows, int kVectors>
+template <Operands kOperands, int kRows, int kVectors, KnownSteps kKnown = KnownSteps{}>
 __attribute__((noinline)) void micro_kernel(const Tile& tile) {
   const float* a_rows[kRows];
   UNROLLED for (int i = 0; i < kRows - 1; ++i) a_rows[i] = tile.a.data + i * tile.a.row_step;
   a_rows[kRows - 1] = tile.a.data + (tile.rows - 1) * tile.a.row_step;
 
+  constexpr bool kIsKnown = kKnown.a > 0;
+  constexpr int kStepsAtOnce = kIsKnown ? 2 : 1;
+  const int64_t a_step = kIsKnown ? kKnown.a : tile.a.k_step;
+  const int64_t b_step = kIsKnown ? kKnown.b : tile.b_stride;
   const float* b_row = tile.b;
-  const int64_t a_step = tile.a.k_step;
-  const int64_t a_end = tile.depth * a_step;
-  const int64_t b_step = tile.b_stride;
   int64_t a_offset = 0;  // k·a_step
   Vec accumulators[kRows][kVectors] = {};
   const auto step = [&]() INLINED {
@@ -128,21 +137,24 @@ __attribute__((noinline)) void micro_kernel(const Tile& tile) {
     b_row += b_step;
     a_offset += a_step;
   };
+  const auto step_up_to = [&](int64_t k) INLINED {
+    while (a_offset < k * a_step) {
+      step();
+      if constexpr (kStepsAtOnce == 2) step();
+    }
+  };
 
-  // The sum is `depth` calls of step(). The first ones have prefetches in between; skip them on a first reading.
+  // The sum is `depth` calls of step(). Most have prefetches in between; skip them on a first reading.
   if (tile.prefetch.count > 0) {
+    const int64_t spacing = steps_between_runs(tile.depth, tile.prefetch.count);
     for (int64_t run = 0; run < tile.prefetch.count; ++run) {
       prefetch_floats<Cache::l2, kRunFloats>(tile.prefetch.starts[run]);
-      NOT_UNROLLED for (int i = 0; i < kStepsPerRun; ++i) step();
+      step_up_to((run + 1) * spacing);
     }
-    // c goes from L2 to L1 only 32 steps before it is needed, or b would push it out again.
-    const int64_t nearly_done = a_end - 32 * a_step;
-    while (a_offset < nearly_done) step();
     UNROLLED for (int i = 0; i < kRows; ++i) prefetch_floats<Cache::l1, kVectors * kLanes>(tile.c, i * tile.c_stride);
   }
-  do {
-    step();
-  } while (a_offset != a_end);
+  step_up_to(round_down(tile.depth, kStepsAtOnce));
+  if (tile.depth % kStepsAtOnce == 1) step();
 
   constexpr int kLastVector = (kVectors - 1) * kLanes;
   if (tile.cols == kVectors * kLanes) {
@@ -152,13 +164,36 @@ __attribute__((noinline)) void micro_kernel(const Tile& tile) {
   }
 }
 
+// With 16 registers a step has only 12 multiply-adds, so its other instructions hold the core back, most of all if a
+// second hardware thread shares it. There, the usual layouts each get a micro-kernel of their own.
+constexpr KnownSteps kUsualSteps[] = {
+    {.a = 1, .b = kTileCols},          // a GEMM whose a is stored by rows
+    {.a = kTileRows, .b = kTileCols},  // or is packed
+    {.a = 1, .b = kQueryTile},         // attention
+    {.a = 64, .b = kQueryTile},        // and with a transposed a, where a head has 64 numbers
+};
+
+template <Operands kOperands, size_t kIndex = 0>
+INLINED inline void multiply_whole_tile(const Tile& tile) {
+  if constexpr (kRegisters == 16 && kIndex < std::extent_v<decltype(kUsualSteps)>) {
+    constexpr KnownSteps kSteps = kUsualSteps[kIndex];
+    const bool fits = tile.a.k_step == kSteps.a && tile.b_stride == kSteps.b;
+    if (fits) return micro_kernel<kOperands, kTileRows, kTileVectors, kSteps>(tile);
+    multiply_whole_tile<kOperands, kIndex + 1>(tile);
+  } else {
+    micro_kernel<kOperands, kTileRows, kTileVectors>(tile);
+  }
+}
+
 // Tiles at a matrix's edges are smaller. This picks the smallest micro-kernel that holds the tile.
 template <Operands kOperands, int kVectors = kTileVectors>
 INLINED inline void multiply_tile(const Tile& tile) {
   if constexpr (kVectors > 1) {
     if (tile.cols <= (kVectors - 1) * kLanes) return multiply_tile<kOperands, kVectors - 1>(tile);
   }
-  if (tile.rows > 4) {
+  if (tile.rows > 4 && kVectors == kTileVectors) {
+    multiply_whole_tile<kOperands>(tile);
+  } else if (tile.rows > 4) {
     micro_kernel<kOperands, kTileRows, kVectors>(tile);
   } else if (tile.rows > 2) {
     micro_kernel<kOperands, 4, kVectors>(tile);

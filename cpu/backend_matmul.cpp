@@ -16,8 +16,7 @@ constexpr int64_t kMaxDepth = 768;
 constexpr int64_t kMaxTransposedDepth = 192;
 constexpr int64_t kMaxAmxDepth = 512;  // 32 rows of a, in pairs, then fit in L1
 
-// Up to so many rows, packing costs more than it saves. gemv multiplies in fp32, so it gives way sooner to bf16.
-constexpr int64_t kMaxGemvRows = 16;
+// gemv multiplies in fp32, so it gives way sooner to bf16.
 constexpr int64_t kMaxGemvRowsInBf16 = 4;
 
 constexpr double kWorthSharing = 2e5;         // multiply-adds: 2 µs of a fast core
@@ -71,7 +70,7 @@ class Planner {
     const GemmKernel kernel = kernel_for(gemm);
     const bool rounds_b = kernel != GemmKernel::fp32 && gemm.b.dtype == DType::f32;
     if (gemm.M() <= (rounds_b ? kMaxGemvRowsInBf16 : kMaxGemvRows) && gemm.transpose_b && !gemm.transpose_a) {
-      const int64_t width = round_up(ceil_div(4 * Grid::kElements, K), 16);
+      const int64_t width = std::min(round_up(ceil_div(4 * Grid::kElements, K), 16), kMaxGemvCols);
       return {.gemm = &gemm, .kernel = GemmKernel::gemv, .grid = {.rows = M, .cols = N, .height = M, .width = width}};
     }
 

@@ -6,129 +6,140 @@
 
 namespace handspun::HANDSPUN_ISA {
 
+// ---- One tile.
+
 // A tile has this many rows of weights, so that a multiply-add need not wait for the one before it, and up to this many
 // inputs, which share each load of a weight.
 constexpr int kGemvRows = 4;
 constexpr int kGemvInputs = kRegisters / 8;
 
-// Lane r of the result is the sum of the lanes of v[r]. Each round halves the vectors, and the lanes left of each.
-INLINED inline Vec sums_of_lanes(Vec (&v)[kLanes]) {
-  UNROLLED for (int n = kLanes / 2; n > 0; n /= 2) {
-    UNROLLED for (int r = 0; r < n; ++r) v[r] = zip<0>(v[r], v[r + n]) + zip<1>(v[r], v[r + n]);
-  }
-  return v[0];
-}
+// Which rows of weights a tile has: the first of `range`, and others `spacing` apart. The range's last row stands in
+// for those past its end.
+struct GemvRows {
+  Range range;
+  int64_t spacing;
 
-// Asks for the weights that later tiles will read. Going along four short rows at once defeats the hardware's
-// prefetcher. So where rows follow one another in memory, this runs ahead of them as one stream, in their stored order.
-template <class Stored>
-class WeightPrefetcher {
- public:
-  WeightPrefetcher(In w, const Stored* first_row) {
-    const bool one_stream = kHasScales || w.stride == w.cols;
-    start_ = first_row;
-    ahead_ = one_stream ? kBytesAhead / sizeof(Stored) : 2 * kGemvRows * w.stride;
-    between_shares_ = one_stream ? kBlock : w.stride;
-    step_ = one_stream ? kGemvRows * kBlock : kBlock;
-  }
-
-  // As much as a tile reads for one block of each of its rows.
-  INLINED void step() {
-    UNROLLED for (int r = 0; r < kGemvRows; ++r) {
-      UNROLLED for (int i = 0; i < kBlock; i += kLine) prefetch<kInto>(start_, ahead_ + r * between_shares_ + i);
-    }
-    ahead_ += step_;
-  }
-
- private:
-  static constexpr bool kHasScales = std::is_same_v<Stored, int8_t>;
-  static constexpr int64_t kBytesAhead = 8192;
-  static constexpr Cache kInto = kHasScales ? Cache::l2 : Cache::l1;  // whichever measured faster
-  static constexpr int64_t kBlock = kHasScales ? int8_stride(kInt8Block) : kInt8Block;
-  static constexpr int64_t kLine = kCacheLine * sizeof(float) / sizeof(Stored);
-
-  const Stored* start_;
-  int64_t ahead_, between_shares_, step_;  // in elements, as are kBlock and kLine
+  int64_t operator[](int r) const { return min(range.begin + r * spacing, range.end - 1); }
 };
 
-// Lane r of sums[i] = x[i] · w[rows.begin + r], for up to kLanes rows and kInputs inputs. The last row of either stands
-// in for those past its end. A sum's order is the same for any kInputs, so a reply does not depend on its batch.
-// x and w come by reference: to copy them would wait for the caller's last store, whose line another core may hold.
+// The hardware's prefetcher follows long streams, and a row of weights is short. So a tile takes one row from each
+// quarter of the piece, and the next tile the rows that follow those in memory. But an int8 row's scales are read out
+// of order, which defeats that. Its tiles take neighbouring rows, and one stream of prefetches runs ahead of them.
+template <class Stored>
+constexpr bool kHasScales = std::is_same_v<Stored, int8_t>;
+
+template <class Stored>
+GemvRows rows_of_tile(int64_t tile, int64_t tiles, int64_t rows) {
+  if constexpr (kHasScales<Stored>) return {.range = {tile * kGemvRows, rows}, .spacing = 1};
+  return {.range = {tile, rows}, .spacing = tiles};
+}
+
+// Asks for as many bytes as a tile reads for one block of each of its rows, well past the tile's end.
+INLINED inline void prefetch_int8_rows(const int8_t* first_row, int64_t stride, int64_t block) {
+  constexpr int64_t kBytes = kGemvRows * int8_stride(kInt8Block);
+  constexpr int64_t kBytesAhead = 5120;
+  const int64_t start = kGemvRows * stride + kBytesAhead + block * kBytes;
+  UNROLLED for (int i = 0; i < kBytes; i += kCacheLine * sizeof(float)) prefetch<Cache::l2>(first_row, start + i);
+}
+
+// sums[rows[r]] = the sum of the lanes of v[r]. Each round halves the lanes that are left of each v[r]. After two, one
+// vector holds them all, in groups that have a lane for each r.
+INLINED inline void store_sums_of_lanes(const Vec (&v)[kGemvRows], GemvRows rows, float* sums) {
+  const auto halve = [](Vec a, Vec b) INLINED { return zip<0>(a, b) + zip<1>(a, b); };
+  const Vec all = halve(halve(v[0], v[2]), halve(v[1], v[3]));
+
+  using Group = float __attribute__((vector_size(kGemvRows * sizeof(float))));
+  constexpr int kGroups = kLanes / kGemvRows;
+  Group groups[kGroups];
+  __builtin_memcpy(groups, &all, sizeof(all));
+  UNROLLED for (int half = kGroups / 2; half > 0; half /= 2) {
+    UNROLLED for (int i = 0; i < half; ++i) groups[i] += groups[i + half];
+  }
+  UNROLLED for (int r = 0; r < kGemvRows; ++r) sums[rows[r]] = groups[0][r];
+}
+
+// sums(i, j) = x[i] · w[j], for the tile's rows j and the first kInputs inputs. The last input stands in for any that
+// are missing. A sum's order is the same for any kInputs, so a reply does not depend on its batch.
 template <class Stored, int kInputs>
-__attribute__((noinline)) void dot_products(const In& x, const In& w, Range rows, Vec* sums) {
+INLINED inline void gemv_tile(In x, In w, GemvRows rows, Out sums) {
+  const auto input = [&](int i) { return min<int64_t>(i, x.rows - 1); };
   const float* inputs[kInputs];
-  UNROLLED for (int i = 0; i < kInputs; ++i) inputs[i] = row(x, min<int64_t>(i, x.rows - 1));
+  UNROLLED for (int i = 0; i < kInputs; ++i) inputs[i] = row(x, input(i));
+  WeightRow<Stored> w_rows[kGemvRows];
+  UNROLLED for (int r = 0; r < kGemvRows; ++r) w_rows[r] = WeightRow<Stored>::of(w, rows[r]);
+
+  Vec accumulators[kInputs][kGemvRows] = {};
+  const auto add_products = [&](auto at, int r, Vec weights) INLINED {
+    UNROLLED for (int i = 0; i < kInputs; ++i) accumulators[i][r] += at.load(inputs[i]) * weights;
+  };
   const int64_t whole_blocks = w.cols / kInt8Block;
-
-  Vec lanes[kInputs][kLanes];
-  NOT_UNROLLED for (int top = 0; top < kLanes; top += kGemvRows) {
-    WeightRow<Stored> w_rows[kGemvRows];
-    UNROLLED for (int r = 0; r < kGemvRows; ++r) {
-      w_rows[r] = WeightRow<Stored>::of(w, min(rows.begin + top + r, rows.end - 1));
-    }
-    Vec accumulators[kInputs][kGemvRows] = {};
-    const auto add_products = [&](auto at, int r, Vec weights) INLINED {
-      UNROLLED for (int i = 0; i < kInputs; ++i) accumulators[i][r] += at.load(inputs[i]) * weights;
-    };
-
-    WeightPrefetcher<Stored> prefetcher(w, w_rows[0].numbers);
-    for (int64_t block = 0; block < whole_blocks; ++block) {
-      prefetcher.step();
-      UNROLLED for (int k = 0; k < kInt8Block; k += kLanes) {
-        const WholeVector at{block * kInt8Block + k};
-        UNROLLED for (int r = 0; r < kGemvRows; ++r) add_products(at, r, w_rows[r].load(block, k));
-      }
-    }
-    NOT_UNROLLED for (int64_t k = whole_blocks * kInt8Block; k < w.cols; k += kLanes) {
-      const PartialVector at{k, static_cast<int>(min<int64_t>(kLanes, w.cols - k))};
-      UNROLLED for (int r = 0; r < kGemvRows; ++r) add_products(at, r, w_rows[r].load(at));
-    }
-    UNROLLED for (int i = 0; i < kInputs; ++i) {
-      UNROLLED for (int r = 0; r < kGemvRows; ++r) lanes[i][top + r] = accumulators[i][r];
+  for (int64_t block = 0; block < whole_blocks; ++block) {
+    if constexpr (kHasScales<Stored>) prefetch_int8_rows(w_rows[0].numbers, w.stride, block);
+    UNROLLED for (int k = 0; k < kInt8Block; k += kLanes) {
+      const WholeVector at{block * kInt8Block + k};
+      UNROLLED for (int r = 0; r < kGemvRows; ++r) add_products(at, r, w_rows[r].load(block, k));
     }
   }
-  NOT_UNROLLED for (int i = 0; i < kInputs; ++i) sums[i] = sums_of_lanes(lanes[i]);
+  NOT_UNROLLED for (int64_t k = whole_blocks * kInt8Block; k < w.cols; k += kLanes) {
+    const PartialVector at{k, static_cast<int>(min<int64_t>(kLanes, w.cols - k))};
+    UNROLLED for (int r = 0; r < kGemvRows; ++r) add_products(at, r, w_rows[r].load(at));
+  }
+  UNROLLED for (int i = 0; i < kInputs; ++i) store_sums_of_lanes(accumulators[i], rows, row(sums, input(i)));
 }
 
-// The same for up to kGemvInputs inputs and any type of weights.
-inline void dot_products(const In& x, const In& w, Range rows, Vec (&sums)[kGemvInputs]) {
-  with_stored_type(w.dtype, [&]<class Stored>(Stored) {
-    if (x.rows == 1) return dot_products<Stored, 1>(x, w, rows, sums);
-    if (x.rows == 2) return dot_products<Stored, 2>(x, w, rows, sums);
-    dot_products<Stored, kGemvInputs>(x, w, rows, sums);
-  });
-}
+// ---- Many tiles.
 
-// out[j] = x · w[j], for each row j of w. x is (1, K).
+// out[j] = x · w[j], for each row j of w. x is (1, K). These are one head's rows, which lie too far apart for a stream.
 inline void dot_rows(In x, In w, float* out) {
-  for_each_vector(w.rows, [&](auto at) {
-    Vec sums{};
-    dot_products<float, 1>(x, w, {at.index, min(at.index + kLanes, w.rows)}, &sums);
-    at.store(out, sums);
-  });
+  constexpr int64_t kRowsAhead = 2 * kGemvRows;
+  for (int64_t j = 0; j < w.rows; j += kGemvRows) {
+    for (int64_t k = 0; k < w.cols; k += kCacheLine) {
+      UNROLLED for (int r = 0; r < kGemvRows; ++r) prefetch(row(w, j), (kRowsAhead + r) * w.stride + k);
+    }
+    gemv_tile<float, 1>(x, w, {.range = {j, w.rows}, .spacing = 1}, matrix(out, 1, w.rows));
+  }
 }
 
-// c = a·bᵀ, a vector's worth of columns at a time. Their rows of b stay in cache for all the rows of a.
-inline void gemv(const Gemm& gemm, Range cols) {
-  const Epilogue& epilogue = gemm.epilogue;
-  const In addend = addend_of(gemm, /*first_block=*/true);
-  const float alpha = gemm.alpha;
-  const int64_t M = gemm.c.rows;
-  for_each_vector(length(cols), [&](auto at) {
-    at.index += cols.begin;
-    const Range w_rows{at.index, min(at.index + kLanes, cols.end)};
-    const Vec bias = present(epilogue.bias) ? at.load(row(epilogue.bias, 0)) : Vec{};
-    for (int64_t top = 0; top < M; top += kGemvInputs) {
-      const Range inputs{top, min(top + kGemvInputs, M)};
-      Vec sums[kGemvInputs];
-      dot_products(slice_rows(gemm.a, inputs), gemm.b, w_rows, sums);
-      for (int64_t i = inputs.begin; i < inputs.end; ++i) {
-        const Vec biased = sums[i - top] * alpha + bias;
-        at.store(row(gemm.c, i), biased + (present(addend) ? at.load(row(addend, i)) : Vec{}));
-      }
+// sums = x·w[w_rows]ᵀ. A tile's rows stay in cache for all the inputs.
+// x and w come by reference: to pass copies would wait for the caller's last store, whose line another core may hold.
+template <class Stored, int kInputs>
+__attribute__((noinline)) void gemv_tiles(const In& x, const In& w, Range w_rows, float* sums) {
+  const int64_t M = kInputs == 1 ? 1 : x.rows;  // so that the compiler knows
+  const int64_t count = length(w_rows);
+  const In piece{stored_row<const Stored>(w, w_rows.begin), w.dtype, count, w.cols, w.stride};
+  const Out all_sums = matrix(sums, M, count);
+  const int64_t tiles = ceil_div(count, kGemvRows);
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    const GemvRows rows = rows_of_tile<Stored>(tile, tiles, count);
+    for (int64_t top = 0; top < M; top += kInputs) {
+      const Range inputs{top, M};
+      gemv_tile<Stored, kInputs>(slice_rows(x, inputs), piece, rows, slice_rows(all_sums, inputs));
     }
+  }
+}
+
+// c = a·bᵀ, and the epilogue.
+inline void gemv(const Gemm& gemm, Range cols) {
+  const int64_t M = gemm.c.rows;
+  float sums[kMaxGemvRows * kMaxGemvCols];  // (M, cols)
+  with_stored_type(gemm.b.dtype, [&]<class Stored>(Stored) {
+    if (M == 1) return gemv_tiles<Stored, 1>(gemm.a, gemm.b, cols, sums);
+    if (M == 2) return gemv_tiles<Stored, 2>(gemm.a, gemm.b, cols, sums);
+    gemv_tiles<Stored, kGemvInputs>(gemm.a, gemm.b, cols, sums);
   });
-  if (present(epilogue.activated)) apply_activation(gemm, {0, M}, cols);
+
+  const float alpha = gemm.alpha;
+  const float* bias = row(gemm.epilogue.bias, 0);
+  const In addends = addend_of(gemm, /*first_block=*/true);
+  for (int64_t i = 0; i < M; ++i) {
+    const float* addend = row(addends, i);
+    for_each_vector(length(cols), [&](auto at) {
+      const Vec sum = at.load(sums + i * length(cols));
+      const Vec biased = sum * alpha + (bias ? at.load(bias + cols.begin) : Vec{});
+      at.store(row(gemm.c, i) + cols.begin, biased + (addend ? at.load(addend + cols.begin) : Vec{}));
+    });
+  }
+  if (present(gemm.epilogue.activated)) apply_activation(gemm, {0, M}, cols);
 }
 
 constexpr void list_gemv_kernels(Kernels& table) { table.gemv = gemv; }

@@ -20,6 +20,10 @@ constexpr int64_t kWidestPanel = 64;
 // `static` gives each build a copy of its own (see simd.h).
 static constexpr int64_t strip_room(int64_t depth) { return 2 * (depth + 16) * kStripRows; }
 
+// The most rows and columns of c in a piece of a GEMV. With more rows, packing saves more than it costs.
+constexpr int64_t kMaxGemvRows = 16;
+constexpr int64_t kMaxGemvCols = 256;
+
 // AMX takes sums of a multiple of this many terms.
 constexpr int64_t kAmxTerms = 32;
 
@@ -92,7 +96,7 @@ struct Kernels {
   uint32_t (*largest_magnitude_bits)(In x);
   NonzeroCounts (*round_as_fp8)(In x, const Fp8Limits& limits, float scale, Out y, Out y_transposed);
 
-  // gemv.h. Like `gemm`, for a·bᵀ with a few rows in a.
+  // gemv.h. Like `gemm`, for a·bᵀ, up to kMaxGemvRows × kMaxGemvCols.
   void (*gemv)(const Gemm& gemm, Range cols);
 
   // weights.h. x, y and the tables have any of the three types. y (1, C) = table[id] + positions[position].

@@ -120,6 +120,27 @@ TEST_F(PlainKernels, BlockedGemmMatchesThePlainOneInEveryTransposition) {
   }
 }
 
+// A tile's rows lie a quarter of the piece apart, so which of them fall past its end depends on its width.
+TEST_F(PlainKernels, GemvWritesEachColumnOfAPieceOfAnyWidthOnce) {
+  constexpr int64_t K = 37, kFirst = 16;
+  constexpr int64_t N = kFirst + kMaxGemvCols + 1;
+  const In b = random(N, K, 2);
+  for (const int64_t M : {int64_t{1}, int64_t{2}, int64_t{5}, kMaxGemvRows}) {
+    const In a = random(M, K, 1);
+    for (const int64_t width : std::initializer_list<int64_t>{1, 2, 3, 4, 5, 6, 7, 9, 13, 18, 35, kMaxGemvCols}) {
+      SCOPED_TRACE(testing::Message() << M << " rows, " << width << " columns");
+      const Out expected = random(M, N, 3);  // what lies outside the piece must stay
+      const Out actual = random(M, N, 3);
+      Gemm gemm{.a = a, .b = b, .c = actual, .transpose_b = true, .accumulate = true, .alpha = -0.5};
+      tuned().gemv(gemm, {kFirst, kFirst + width});
+      gemm.b = b.slice_rows(kFirst, width);
+      gemm.c = expected.slice_cols(kFirst, width);
+      tuned().gemm_plain(gemm, {0, M});
+      expect_close(actual, expected);
+    }
+  }
+}
+
 TEST_F(PlainKernels, TiledAttentionMatchesThePlainOnlineSoftmaxInBothPasses) {
   constexpr int64_t T = 150, D = 13;  // three tiles of queries, and two of keys
   const Out workspace = random(1, tuned().attention_workspace(T, D, /*bf16=*/false), 0);

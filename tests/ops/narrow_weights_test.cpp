@@ -28,10 +28,10 @@ void linear_layer_both_ways(Trial& t, DType dtype, int64_t N, int64_t I, int64_t
   t.ops.gemm({.a = dy, .b = w, .c = t.output("dx", N, I, t.act, {.terms = O, .floor = std::sqrt(O)})});
 }
 
-// The few rows are those of a batch of replies, and the last two shapes have several blocks of terms.
+// The few rows are those of a batch of replies. A side of 803 makes several blocks of terms, or several pieces.
 TEST_P(OpTest, GemmMatchesWithNarrowWeights) {
-  const int64_t shapes[][3] = {{1, 1, 1},    {1, 96, 21},  {2, 77, 35},  {3, 64, 16},
-                               {15, 45, 19}, {19, 77, 83}, {17, 803, 5}, {17, 5, 803}};
+  const int64_t shapes[][3] = {{1, 1, 1},    {1, 96, 21},  {2, 77, 35},  {3, 64, 16}, {15, 45, 19},
+                               {19, 77, 83}, {17, 803, 5}, {17, 5, 803}, {16, 5, 803}};
   for (const DType dtype : weight_types(GetParam())) {
     for (const auto& shape : shapes) {
       TRACE_SHAPE(size_of(dtype), shape[0], shape[1], shape[2]);

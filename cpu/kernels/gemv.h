@@ -10,7 +10,7 @@ namespace handspun::HANDSPUN_ISA {
 
 // A tile has this many rows of weights, so that a multiply-add need not wait for the one before it, and up to this many
 // inputs, which share each load of a weight.
-constexpr int kGemvRows = 4;
+constexpr int kGemvOutputs = 4;
 constexpr int kGemvInputs = kRegisters / 8;
 
 // Which rows of weights a tile has: the first of `range`, and others `spacing` apart. The range's last row stands in
@@ -22,40 +22,41 @@ struct GemvRows {
   int64_t operator[](int r) const { return min(range.begin + r * spacing, range.end - 1); }
 };
 
-// The hardware's prefetcher follows long streams, and a row of weights is short. So a tile takes one row from each
-// quarter of the piece, and the next tile the rows that follow those in memory. But an int8 row's scales are read out
-// of order, which defeats that. Its tiles take neighbouring rows, and one stream of prefetches runs ahead of them.
 template <class Stored>
 constexpr bool kHasScales = std::is_same_v<Stored, int8_t>;
 
+// The hardware's prefetcher follows long streams, and a row of weights is short. So a tile takes one row from each
+// quarter of the piece, and the next tile the rows that follow those in memory. But an int8 row's scales lie at its
+// end, and reading them early defeats that. Its tiles take neighbouring rows, behind one stream of prefetches.
 template <class Stored>
 GemvRows rows_of_tile(int64_t tile, int64_t tiles, int64_t rows) {
-  if constexpr (kHasScales<Stored>) return {.range = {tile * kGemvRows, rows}, .spacing = 1};
+  if constexpr (kHasScales<Stored>) return {.range = {tile * kGemvOutputs, rows}, .spacing = 1};
   return {.range = {tile, rows}, .spacing = tiles};
 }
 
 // Asks for as many bytes as a tile reads for one block of each of its rows, well past the tile's end.
 INLINED inline void prefetch_int8_rows(const int8_t* first_row, int64_t stride, int64_t block) {
-  constexpr int64_t kBytes = kGemvRows * int8_stride(kInt8Block);
+  constexpr int64_t kBytes = kGemvOutputs * int8_stride(kInt8Block);
   constexpr int64_t kBytesAhead = 5120;
-  const int64_t start = kGemvRows * stride + kBytesAhead + block * kBytes;
+  const int64_t start = kGemvOutputs * stride + kBytesAhead + block * kBytes;
   UNROLLED for (int i = 0; i < kBytes; i += kCacheLine * sizeof(float)) prefetch<Cache::l2>(first_row, start + i);
 }
 
 // sums[rows[r]] = the sum of the lanes of v[r]. Each round halves the lanes that are left of each v[r]. After two, one
 // vector holds them all, in groups that have a lane for each r.
-INLINED inline void store_sums_of_lanes(const Vec (&v)[kGemvRows], GemvRows rows, float* sums) {
+INLINED inline void store_sums_of_lanes(const Vec (&v)[kGemvOutputs], GemvRows rows, float* sums) {
+  static_assert(kGemvOutputs == 4);
   const auto halve = [](Vec a, Vec b) INLINED { return zip<0>(a, b) + zip<1>(a, b); };
   const Vec all = halve(halve(v[0], v[2]), halve(v[1], v[3]));
 
-  using Group = float __attribute__((vector_size(kGemvRows * sizeof(float))));
-  constexpr int kGroups = kLanes / kGemvRows;
+  using Group = float __attribute__((vector_size(kGemvOutputs * sizeof(float))));
+  constexpr int kGroups = kLanes / kGemvOutputs;
   Group groups[kGroups];
   __builtin_memcpy(groups, &all, sizeof(all));
   UNROLLED for (int half = kGroups / 2; half > 0; half /= 2) {
     UNROLLED for (int i = 0; i < half; ++i) groups[i] += groups[i + half];
   }
-  UNROLLED for (int r = 0; r < kGemvRows; ++r) sums[rows[r]] = groups[0][r];
+  UNROLLED for (int r = 0; r < kGemvOutputs; ++r) sums[rows[r]] = groups[0][r];
 }
 
 // sums(i, j) = x[i] · w[j], for the tile's rows j and the first kInputs inputs. The last input stands in for any that
@@ -65,10 +66,10 @@ INLINED inline void gemv_tile(In x, In w, GemvRows rows, Out sums) {
   const auto input = [&](int i) { return min<int64_t>(i, x.rows - 1); };
   const float* inputs[kInputs];
   UNROLLED for (int i = 0; i < kInputs; ++i) inputs[i] = row(x, input(i));
-  WeightRow<Stored> w_rows[kGemvRows];
-  UNROLLED for (int r = 0; r < kGemvRows; ++r) w_rows[r] = WeightRow<Stored>::of(w, rows[r]);
+  WeightRow<Stored> w_rows[kGemvOutputs];
+  UNROLLED for (int r = 0; r < kGemvOutputs; ++r) w_rows[r] = WeightRow<Stored>::of(w, rows[r]);
 
-  Vec accumulators[kInputs][kGemvRows] = {};
+  Vec accumulators[kInputs][kGemvOutputs] = {};
   const auto add_products = [&](auto at, int r, Vec weights) INLINED {
     UNROLLED for (int i = 0; i < kInputs; ++i) accumulators[i][r] += at.load(inputs[i]) * weights;
   };
@@ -77,24 +78,24 @@ INLINED inline void gemv_tile(In x, In w, GemvRows rows, Out sums) {
     if constexpr (kHasScales<Stored>) prefetch_int8_rows(w_rows[0].numbers, w.stride, block);
     UNROLLED for (int k = 0; k < kInt8Block; k += kLanes) {
       const WholeVector at{block * kInt8Block + k};
-      UNROLLED for (int r = 0; r < kGemvRows; ++r) add_products(at, r, w_rows[r].load(block, k));
+      UNROLLED for (int r = 0; r < kGemvOutputs; ++r) add_products(at, r, w_rows[r].load(block, k));
     }
   }
   NOT_UNROLLED for (int64_t k = whole_blocks * kInt8Block; k < w.cols; k += kLanes) {
     const PartialVector at{k, static_cast<int>(min<int64_t>(kLanes, w.cols - k))};
-    UNROLLED for (int r = 0; r < kGemvRows; ++r) add_products(at, r, w_rows[r].load(at));
+    UNROLLED for (int r = 0; r < kGemvOutputs; ++r) add_products(at, r, w_rows[r].load(at));
   }
   UNROLLED for (int i = 0; i < kInputs; ++i) store_sums_of_lanes(accumulators[i], rows, row(sums, input(i)));
 }
 
 // ---- Many tiles.
 
-// out[j] = x · w[j], for each row j of w. x is (1, K). These are one head's rows, which lie too far apart for a stream.
+// out[j] = x · w[j], for each row j of w. x is (1, K). They are a head's keys, which lie too far apart for a stream.
 inline void dot_rows(In x, In w, float* out) {
-  constexpr int64_t kRowsAhead = 2 * kGemvRows;
-  for (int64_t j = 0; j < w.rows; j += kGemvRows) {
+  constexpr int64_t kRowsAhead = 2 * kGemvOutputs;
+  for (int64_t j = 0; j < w.rows; j += kGemvOutputs) {
     for (int64_t k = 0; k < w.cols; k += kCacheLine) {
-      UNROLLED for (int r = 0; r < kGemvRows; ++r) prefetch(row(w, j), (kRowsAhead + r) * w.stride + k);
+      UNROLLED for (int r = 0; r < kGemvOutputs; ++r) prefetch(row(w, j), (kRowsAhead + r) * w.stride + k);
     }
     gemv_tile<float, 1>(x, w, {.range = {j, w.rows}, .spacing = 1}, matrix(out, 1, w.rows));
   }
@@ -108,7 +109,7 @@ __attribute__((noinline)) void gemv_tiles(const In& x, const In& w, Range w_rows
   const int64_t count = length(w_rows);
   const In piece{stored_row<const Stored>(w, w_rows.begin), w.dtype, count, w.cols, w.stride};
   const Out all_sums = matrix(sums, M, count);
-  const int64_t tiles = ceil_div(count, kGemvRows);
+  const int64_t tiles = ceil_div(count, kGemvOutputs);
   for (int64_t tile = 0; tile < tiles; ++tile) {
     const GemvRows rows = rows_of_tile<Stored>(tile, tiles, count);
     for (int64_t top = 0; top < M; top += kInputs) {
@@ -121,6 +122,7 @@ __attribute__((noinline)) void gemv_tiles(const In& x, const In& w, Range w_rows
 // c = a·bᵀ, and the epilogue.
 inline void gemv(const Gemm& gemm, Range cols) {
   const int64_t M = gemm.c.rows;
+  if (M > kMaxGemvRows || length(cols) > kMaxGemvCols) __builtin_trap();
   float sums[kMaxGemvRows * kMaxGemvCols];  // (M, cols)
   with_stored_type(gemm.b.dtype, [&]<class Stored>(Stored) {
     if (M == 1) return gemv_tiles<Stored, 1>(gemm.a, gemm.b, cols, sums);

@@ -17,9 +17,13 @@ struct PrefetchRuns {
 // How many runs the micro-kernel can ask for in a sum of `depth` steps.
 inline int max_prefetch_runs(int64_t depth) { return (depth - 1) / kFewestStepsPerRun; }
 
-// The runs are spread over the sum, an even number of steps apart. The last 32 steps are left for c to go from L2 to
-// L1: any sooner, and b would push it out again.
-inline int steps_between_runs(int depth, int runs) { return max((depth - 32) / runs / 2 * 2, kFewestStepsPerRun); }
+// c goes from L2 to L1 only so many steps before it is needed, or b would push it out again.
+constexpr int kStepsToFetchC = 32;
+
+// The runs are spread over the steps before that, an even number apart.
+inline int steps_between_runs(int depth, int runs) {
+  return max((depth - kStepsToFetchC) / runs / 2 * 2, kFewestStepsPerRun);
+}
 
 template <Cache kInto, int kFloats>
 INLINED inline void prefetch_floats(const float* p, int64_t offset = 0) {

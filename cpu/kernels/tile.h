@@ -114,12 +114,12 @@ INLINED inline void store_tile(const Tile tile, const Vec (&accumulators)[kRows]
 
 // The floats from one k to the next, in a and in b. If the compiler knows them, it builds them into the loads, and two
 // steps can share the loop's counting. 0 means that only the tile knows.
-struct KnownSteps {
+struct KnownStrides {
   int a = 0, b = 0;
 };
 
 // The tile has kRows rows or one fewer, in which case its last row is computed twice and stored once.
-template <Operands kOperands, int kRows, int kVectors, KnownSteps kKnown = KnownSteps{}>
+template <Operands kOperands, int kRows, int kVectors, KnownStrides kKnown = KnownStrides{}>
 __attribute__((noinline)) void micro_kernel(const Tile& tile) {
   const float* a_rows[kRows];
   UNROLLED for (int i = 0; i < kRows - 1; ++i) a_rows[i] = tile.a.data + i * tile.a.row_step;
@@ -137,7 +137,7 @@ __attribute__((noinline)) void micro_kernel(const Tile& tile) {
     b_row += b_step;
     a_offset += a_step;
   };
-  const auto step_up_to = [&](int64_t k) INLINED {
+  const auto step_up_to = [&](int64_t k) INLINED {  // a multiple of kStepsAtOnce
     while (a_offset < k * a_step) {
       step();
       if constexpr (kStepsAtOnce == 2) step();
@@ -151,6 +151,7 @@ __attribute__((noinline)) void micro_kernel(const Tile& tile) {
       prefetch_floats<Cache::l2, kRunFloats>(tile.prefetch.starts[run]);
       step_up_to((run + 1) * spacing);
     }
+    step_up_to(round_down(tile.depth - kStepsToFetchC, kStepsAtOnce));
     UNROLLED for (int i = 0; i < kRows; ++i) prefetch_floats<Cache::l1, kVectors * kLanes>(tile.c, i * tile.c_stride);
   }
   step_up_to(round_down(tile.depth, kStepsAtOnce));
@@ -166,7 +167,7 @@ __attribute__((noinline)) void micro_kernel(const Tile& tile) {
 
 // With 16 registers a step has only 12 multiply-adds, so its other instructions hold the core back, most of all if a
 // second hardware thread shares it. There, the usual layouts each get a micro-kernel of their own.
-constexpr KnownSteps kUsualSteps[] = {
+constexpr KnownStrides kUsualStrides[] = {
     {.a = 1, .b = kTileCols},          // a GEMM whose a is stored by rows
     {.a = kTileRows, .b = kTileCols},  // or is packed
     {.a = 1, .b = kQueryTile},         // attention
@@ -174,12 +175,12 @@ constexpr KnownSteps kUsualSteps[] = {
 };
 
 template <Operands kOperands, size_t kIndex = 0>
-INLINED inline void multiply_whole_tile(const Tile& tile) {
-  if constexpr (kRegisters == 16 && kIndex < std::extent_v<decltype(kUsualSteps)>) {
-    constexpr KnownSteps kSteps = kUsualSteps[kIndex];
-    const bool fits = tile.a.k_step == kSteps.a && tile.b_stride == kSteps.b;
-    if (fits) return micro_kernel<kOperands, kTileRows, kTileVectors, kSteps>(tile);
-    multiply_whole_tile<kOperands, kIndex + 1>(tile);
+INLINED inline void multiply_largest_tile(const Tile& tile) {
+  if constexpr (kRegisters == 16 && kIndex < std::extent_v<decltype(kUsualStrides)>) {
+    constexpr KnownStrides kStrides = kUsualStrides[kIndex];
+    const bool fits = tile.a.k_step == kStrides.a && tile.b_stride == kStrides.b;
+    if (fits) return micro_kernel<kOperands, kTileRows, kTileVectors, kStrides>(tile);
+    multiply_largest_tile<kOperands, kIndex + 1>(tile);
   } else {
     micro_kernel<kOperands, kTileRows, kTileVectors>(tile);
   }
@@ -192,7 +193,7 @@ INLINED inline void multiply_tile(const Tile& tile) {
     if (tile.cols <= (kVectors - 1) * kLanes) return multiply_tile<kOperands, kVectors - 1>(tile);
   }
   if (tile.rows > 4 && kVectors == kTileVectors) {
-    multiply_whole_tile<kOperands>(tile);
+    multiply_largest_tile<kOperands>(tile);
   } else if (tile.rows > 4) {
     micro_kernel<kOperands, kTileRows, kVectors>(tile);
   } else if (tile.rows > 2) {

@@ -65,20 +65,20 @@ TEST_F(PlainKernels, MicroKernelMatchesThePlainTileAtEverySize) {
 // Prefetches cut the sum into stretches, and the usual layouts take two steps at once. No step may be lost or added.
 TEST_F(PlainKernels, MicroKernelTakesEachStepOnceInEveryLayout) {
   constexpr int64_t kMaxDepth = 100;
-  constexpr int kLongestStep = 80;
-  const float* a = row(random(2 * kMaxDepth, kLongestStep, 1), 0);
-  const float* b = row(random(2 * kMaxDepth, kLongestStep, 2), 0);
+  constexpr int kLongestStride = 80;
+  const float* a = row(random(2 * kMaxDepth, kLongestStride, 1), 0);
+  const float* b = row(random(2 * kMaxDepth, kLongestStride, 2), 0);
   const std::vector<const float*> to_prefetch(max_prefetch_runs(kMaxDepth), b);
   const Out expected = random(kTileRows, kTileCols, 3);
   const Out actual = random(kTileRows, kTileCols, 4);
 
-  std::vector<KnownSteps> layouts(std::begin(kUsualSteps), std::end(kUsualSteps));
-  layouts.push_back({.a = 1, .b = kLongestStep});
-  layouts.push_back({.a = kLongestStep, .b = kTileCols});
-  for (const KnownSteps steps : layouts) {
-    Tile tile{.a = {.data = a, .row_step = steps.a == 1 ? kMaxDepth : 1, .k_step = steps.a},
+  std::vector<KnownStrides> layouts(std::begin(kUsualStrides), std::end(kUsualStrides));
+  layouts.push_back({.a = 1, .b = kLongestStride});
+  layouts.push_back({.a = kLongestStride, .b = kTileCols});
+  for (const KnownStrides strides : layouts) {
+    Tile tile{.a = {.data = a, .row_step = strides.a == 1 ? kMaxDepth : 1, .k_step = strides.a},
               .b = b,
-              .b_stride = steps.b,
+              .b_stride = strides.b,
               .c_stride = kTileCols,
               .rows = kTileRows,
               .cols = kTileCols};
@@ -86,8 +86,8 @@ TEST_F(PlainKernels, MicroKernelTakesEachStepOnceInEveryLayout) {
       tile.c = row(expected, 0);
       multiply_tile_plain(tile);
       for (int runs = 0; runs <= max_prefetch_runs(tile.depth); ++runs) {
-        SCOPED_TRACE(testing::Message() << "steps " << steps.a << " and " << steps.b << ", depth " << tile.depth << ", "
-                                        << runs << " prefetches");
+        SCOPED_TRACE(testing::Message() << "strides " << strides.a << " and " << strides.b << ", depth " << tile.depth
+                                        << ", " << runs << " prefetches");
         tile.prefetch = {.starts = to_prefetch.data(), .count = runs};
         tile.c = row(actual, 0);
         multiply_tile<Operands::fp32>(tile);

@@ -80,8 +80,8 @@ MISTAKES = {
     ],
     "gemm": [
         ("(tile.rows - 1)", "(kRows - 1)", "last row.*crashed"),
-        ("b_step = tile.b_stride", "b_step = kTileCols", "longer sums"),
-        ("a_step = tile.a.k_step", "a_step = 1", "transposed"),
+        ("kKnown.b : tile.b_stride", "kKnown.b : kTileCols", "longer sums"),
+        ("kKnown.a : tile.a.k_step", "kKnown.a : 1", "transposed"),
     ],
     "cuda-norm": [
         ("if (row >= x.rows) return;", "", "one row.*It stopped"),

@@ -286,7 +286,8 @@ GEMM = Exercise(
             hint="""
                 Add a·b to the accumulators above, by one add_outer_product<kOperands>() for each k below tile.depth.
                 The lines after yours store them. multiply_tile_plain() shows where a(i, k) and b(k, j) lie.
-                a has tile.rows rows, which may be kRows - 1: read none past them. You may ignore tile.prefetch.
+                a has tile.rows rows, which may be kRows - 1: read none past them.
+                You may ignore tile.prefetch and kKnown.
                 """,
         ),
     ],

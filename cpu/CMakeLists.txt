@@ -16,7 +16,7 @@ endfunction()
 
 handspun_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  handspun_kernels(avx2 -mavx2 -mfma)
+  handspun_kernels(avx2 -mavx2 -mfma -falign-loops=64)  # the micro-kernel's loop then spans four cache lines, not five
   handspun_kernels(avx512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mavx512bf16 -mfma)
 endif()
 

@@ -5,6 +5,13 @@
 
 namespace handspun::HANDSPUN_ISA {
 
+// As one vector, where memcpy would make two of it.
+INLINED inline void copy_eight(const float* from, float* to) {
+  using Eight = float __attribute__((vector_size(8 * sizeof(float))));
+  using UnalignedEight __attribute__((aligned(4))) = Eight;
+  *reinterpret_cast<UnalignedEight*>(to) = *reinterpret_cast<const UnalignedEight*>(from);
+}
+
 // to = from, with zeros up to a whole number of vectors in each row. The hardware does not foresee long strides, so
 // this prefetches some rows ahead.
 inline void copy_padded(In from, float* to, int64_t to_stride, int64_t rows_ahead = 8) {

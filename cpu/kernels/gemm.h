@@ -209,11 +209,10 @@ inline void copy_to_strip(In from, float* strip, int64_t panel_stride) {
       for (int64_t i = 0; i < from.cols; ++i) target[i / kTileRows * panel_stride + i % kTileRows] = source[i];
       continue;
     }
-    UNROLLED for (int i = 0; i < kStripRows; i += kTileRows) {
-      // Moving 8 floats takes one instruction where 6 would take two, and the next k overwrites the surplus.
-      const int floats = i + 8 <= kStripRows ? 8 : kTileRows;
-      __builtin_memcpy(target + i / kTileRows * panel_stride, source + i, floats * sizeof(float));
-    }
+    // Moving 8 floats takes one instruction where 6 would take two, and the next k overwrites the surplus.
+    constexpr int kLast = kTilesPerStrip - 1;
+    UNROLLED for (int i = 0; i < kLast; ++i) copy_eight(source + i * kTileRows, target + i * panel_stride);
+    __builtin_memcpy(target + kLast * panel_stride, source + kLast * kTileRows, kTileRows * sizeof(float));
   }
 }
 

@@ -40,9 +40,11 @@ class PrefetchQueue {
  public:
   void add(In x) {
     const int64_t runs_per_row = ceil_div(x.cols, kRunFloats);
-    for (int64_t i = 0; i < x.rows && added_ + runs_per_row <= kCapacity; ++i) {
-      for (int64_t j = 0; j < runs_per_row; ++j) starts_[added_++] = row(x, i) + j * kRunFloats;
+    int64_t count = added_;
+    for (int64_t i = 0; i < x.rows && count + runs_per_row <= kCapacity; ++i) {
+      for (int64_t j = 0; j < runs_per_row; ++j) starts_[count++] = row(x, i) + j * kRunFloats;
     }
+    added_ = count;
   }
 
   // Up to `limit` runs that have not been taken yet.

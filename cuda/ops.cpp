@@ -25,7 +25,8 @@ Engine& CudaOps::engine() const {
   return *engine_;
 }
 
-cudaStream_t CudaOps::stream() const { return engine().main.stream.get(); }
+cudaStream_t stream_of(const GemmStream& on) { return on.stream.get(); }
+cudaStream_t CudaOps::stream() const { return stream_of(engine().main); }
 
 // A launch returns no status. If it was refused, the runtime keeps the reason until it is asked.
 void CudaOps::check_launch(const char* name) {

@@ -17,6 +17,8 @@ namespace handspun::cuda {
 
 struct Engine;
 
+cudaStream_t stream_of(const GemmStream& on);  // for the kernels' files, which do not see its definition
+
 class CudaOps : public DefaultOps {
  public:
   // With no engine, only dry runs work.
@@ -83,6 +85,8 @@ class CudaOps : public DefaultOps {
   void causal_softmax(Out scores, int64_t window) override;
   void causal_softmax_backward(In p, Out dscores) override;
   void cross_entropy(Out logits, In targets, LossOptions options, Out loss) override;
+  void head_chunk_loss(In x, const LinearWeights& head, In targets, LossOptions options, Out logits, Out loss,
+                       Out dx) override;
 
   // kernels/attention.cu
   void attention(In q, In k, In v, AttentionOptions options, Out y, Out saved) override;
@@ -116,6 +120,7 @@ class CudaOps : public DefaultOps {
   Epilogue launch_gemm(const Gemm& gemm, const GemmStream& on);
 
   using DefaultOps::apply_epilogue;
+  using DefaultOps::head_backward;
 
  private:
   // Names a stretch of launches in Nsight. It costs a few nanoseconds when no profiler listens.

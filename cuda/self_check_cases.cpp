@@ -166,6 +166,12 @@ void try_mlp_backward(Trial& t) {
   t.ops.mlp_backward(input(t, N, O), layer, input(t, N, O), result(t, N, O));
 }
 
+void try_head_loss(Trial& t) {
+  constexpr int64_t V = 197, kPaddedV = 200;  // more than one tile across
+  const LinearWeights head{.w = input(t, kPaddedV, O), .dw = full_result(t, kPaddedV, O)};
+  t.ops.head_loss(input(t, N, O), head, t.random_ids(N, V), {.vocab = V}, full_result(t, N, 1), result(t, N, O));
+}
+
 void try_axpby_backward(Trial& t) {
   const Scale a{.value = 2, .learned = full_input(t, 1, 1)};
   const Scale b{.value = 3, .learned = full_input(t, 1, 1)};

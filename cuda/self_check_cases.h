@@ -18,6 +18,7 @@ void try_mlp(trial::Trial& t);
 void try_gelu_backward(trial::Trial& t);
 void try_linear_backward(trial::Trial& t);
 void try_mlp_backward(trial::Trial& t);
+void try_head_loss(trial::Trial& t);
 void try_axpby_backward(trial::Trial& t);
 void try_gated_embed(trial::Trial& t);
 void try_qk_norm_rope(trial::Trial& t);

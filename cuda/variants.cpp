@@ -14,12 +14,15 @@ extern const EmbedKernels kEmbedSorted;                 // kernels/embed.cu
 extern const NormKernels kNormInRegisters;              // kernels/norm.cu
 extern const CrossEntropyKernels kLossInShared;         // kernels/softmax.cu
 extern const CrossEntropyKernels kLossVectorized;       // kernels/softmax.cu
+extern const EpilogueKernels kActivationInWgmma;  // kernels/hopper/mlp.cu
 extern const EpilogueKernels kGeluInGemm;               // gemm.cpp
 extern const EpilogueKernels kGeluBackwardInGemm;       // gemm.cpp
 extern const EpilogueKernels kBiasGradientInGemm;       // gemm.cpp
 extern const EpilogueKernels kBiasAndResidual;          // gemm.cpp
 extern const GemmPairKernels kTwoStreams;               // gemm.cpp
+extern const MlpBackwardKernels kActivationBackwardInWgmma;  // kernels/hopper/mlp.cu
 extern const MlpBackwardKernels kActivationSumsBias;    // kernels/pointwise.cu
+extern const HeadKernels kSoftmaxInWgmma;  // kernels/hopper/head.cu
 extern const QkNormRopeKernels kQkNormRopeInRegisters;  // kernels/rope.cu
 extern const AttentionKernels kFlashWgmma;              // kernels/hopper/attention.cu
 extern const AttentionKernels kFlashMma;                // kernels/attention.cu
@@ -61,6 +64,13 @@ std::span<const Variant> variant_table() {
        .family = kOptimizer,
        .kernels = VectorizedKernels{},
        .self_check = try_optimizer},
+      {.name = "activation_in_wgmma",
+       .family = kEpilogue,
+       .least_capability = 90,
+       .greatest_capability = 90,
+       .unproven = true,
+       .kernels = &kActivationInWgmma,
+       .self_check = try_mlp},
       {.name = "gelu_in_gemm",
        .family = kEpilogue,
        .least_capability = 80,
@@ -85,10 +95,24 @@ std::span<const Variant> variant_table() {
        .wins_on = every_card,
        .kernels = &kTwoStreams,
        .self_check = try_linear_backward},
+      {.name = "activation_backward_in_wgmma",
+       .family = kActivateBias,
+       .least_capability = 90,
+       .greatest_capability = 90,
+       .unproven = true,
+       .kernels = &kActivationBackwardInWgmma,
+       .self_check = try_mlp_backward},
       {.name = "activation_sums_bias",
        .family = kActivateBias,
        .kernels = &kActivationSumsBias,
        .self_check = try_mlp_backward},
+      {.name = "softmax_in_wgmma",
+       .family = kHead,
+       .least_capability = 90,
+       .greatest_capability = 90,
+       .unproven = true,
+       .kernels = &kSoftmaxInWgmma,
+       .self_check = try_head_loss},
       {.name = "axpby_backward_in_one_pass",
        .family = kAxpbyBackward,
        .kernels = VectorizedKernels{},

@@ -96,8 +96,15 @@ struct GemmPairKernels {
 
 constexpr Family kActivateBias{.name = "activate_bias", .fused = true};
 struct MlpBackwardKernels {
-  bool (*fits)(const MlpLayer& layer);
+  bool (*fits)(const MlpLayer& layer, In dy);
   void (*launch)(CudaOps& ops, In x, const MlpLayer& layer, In dy, Out dx);
+};
+
+constexpr Family kHead{.name = "head", .fused = true};
+struct HeadKernels {  // for one chunk of rows: see DefaultOps::head_chunk_loss()
+  bool (*fits)(In x, const LinearWeights& head, In logits);
+  void (*launch)(CudaOps& ops, In x, const LinearWeights& head, In targets, LossOptions options, Out logits, Out loss,
+                 Out dx);
 };
 
 constexpr Family kQkNormRope{.name = "qk_norm_rope", .fused = true};
@@ -131,7 +138,7 @@ struct Variant {
   bool unproven = false;
   std::variant<VectorizedKernels, const MatmulKernels*, const EmbedKernels*, const NormKernels*,
                const CrossEntropyKernels*, const EpilogueKernels*, const GemmPairKernels*, const MlpBackwardKernels*,
-               const QkNormRopeKernels*, const AttentionKernels*>
+               const HeadKernels*, const QkNormRopeKernels*, const AttentionKernels*>
       kernels;
   void (*self_check)(trial::Trial&);  // runs the family's ops on small tensors that this variant fits
 };

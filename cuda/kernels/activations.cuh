@@ -40,4 +40,14 @@ struct ReluSquared {
   __device__ static float slope(float x) { return 2 * relu(x); }
 };
 
+// On the host: calls use(F{}) with the type of f.
+template <class Use>
+void with_activation(Activation f, Use use) {
+  switch (f) {
+    case Activation::gelu: return use(Gelu{});
+    case Activation::exact_gelu: return use(ExactGelu{});
+    case Activation::relu_squared: return use(ReluSquared{});
+  }
+}
+
 }  // namespace handspun::cuda

@@ -355,11 +355,7 @@ void CudaOps::norm_to_fp8(In x, In gain, In bias, NormOptions options, const Fp8
 void CudaOps::activate_to_fp8(Activation f, In x, const Fp8Matrix& y) {
   if (!can_fuse(*this, kForward, y, {x})) return DefaultOps::activate_to_fp8(f, x, y);
   const char* name = "activate_to_fp8";
-  switch (f) {
-    case Activation::gelu: return convert_tuned<kForward>(*this, name, Activated<Gelu>{x}, y);
-    case Activation::exact_gelu: return convert_tuned<kForward>(*this, name, Activated<ExactGelu>{x}, y);
-    case Activation::relu_squared: return convert_tuned<kForward>(*this, name, Activated<ReluSquared>{x}, y);
-  }
+  with_activation(f, [&]<class F>(F) { convert_tuned<kForward>(*this, name, Activated<F>{x}, y); });
 }
 
 void CudaOps::swiglu_to_fp8(In x, const Fp8Matrix& y) {
@@ -375,13 +371,7 @@ void CudaOps::gradient_to_fp8(In dy, const Fp8Matrix& rounded, Out dbias) {
 void CudaOps::activate_backward_to_fp8(Activation f, In x, Out dy, const Fp8Matrix& dx, Out dbias) {
   if (!can_fuse(*this, kBackward, dx, {x, dy})) return DefaultOps::activate_backward_to_fp8(f, x, dy, dx, dbias);
   const char* name = "activate_backward_to_fp8";
-  switch (f) {
-    case Activation::gelu: return convert_tuned<kBackward>(*this, name, ActivationGradient<Gelu>{x, dy}, dx, dbias);
-    case Activation::exact_gelu:
-      return convert_tuned<kBackward>(*this, name, ActivationGradient<ExactGelu>{x, dy}, dx, dbias);
-    case Activation::relu_squared:
-      return convert_tuned<kBackward>(*this, name, ActivationGradient<ReluSquared>{x, dy}, dx, dbias);
-  }
+  with_activation(f, [&]<class F>(F) { convert_tuned<kBackward>(*this, name, ActivationGradient<F>{x, dy}, dx, dbias); });
 }
 
 void CudaOps::swiglu_backward_to_fp8(In x, In dy, const Fp8Matrix& dx) {

@@ -31,21 +31,13 @@ void launch_activate_backward(CudaOps& ops, In x, Out dx, Out dbias) {
 }
 
 void activate_backward_and_sum(CudaOps& ops, Activation f, In x, Out dx, Out dbias) {
-  switch (f) {
-    case Activation::gelu: return launch_activate_backward<Gelu>(ops, x, dx, dbias);
-    case Activation::exact_gelu: return launch_activate_backward<ExactGelu>(ops, x, dx, dbias);
-    case Activation::relu_squared: return launch_activate_backward<ReluSquared>(ops, x, dx, dbias);
-  }
+  with_activation(f, [&]<class F>(F) { launch_activate_backward<F>(ops, x, dx, dbias); });
 }
 
 }  // namespace
 
 void CudaOps::activate(Activation f, In x, Out y) {
-  switch (f) {
-    case Activation::gelu: return launch_activate<Gelu>(*this, x, y);
-    case Activation::exact_gelu: return launch_activate<ExactGelu>(*this, x, y);
-    case Activation::relu_squared: return launch_activate<ReluSquared>(*this, x, y);
-  }
+  with_activation(f, [&]<class F>(F) { launch_activate<F>(*this, x, y); });
 }
 
 void CudaOps::activate_backward(Activation f, In x, Out dx) {
@@ -89,7 +81,7 @@ void CudaOps::swiglu_backward(In x, In dy, Out dx) {
 
 namespace {
 
-bool has_bias(const MlpLayer& layer) { return static_cast<bool>(layer.up.dbias); }
+bool has_bias(const MlpLayer& layer, In /*dy*/) { return static_cast<bool>(layer.up.dbias); }
 
 void mlp_backward_summing_bias(CudaOps& ops, In x, const MlpLayer& layer, In dy, Out dx) {
   const Scratch dpre = ops.scratch_like(layer.pre_activation);
@@ -107,7 +99,7 @@ void CudaOps::mlp_backward(In x, const MlpLayer& layer, In dy, Out dx) {
   const Epilogue backward{.activation = layer.activation, .pre_activation = layer.pre_activation};
   const Gemm through_down{.a = dy, .b = layer.down.w, .c = layer.hidden, .epilogue = backward};
   const bool in_gemm = variants.choose<EpilogueKernels>(through_down) != nullptr;
-  const MlpBackwardKernels* tuned = variants.choose<MlpBackwardKernels>(layer);
+  const MlpBackwardKernels* tuned = variants.choose<MlpBackwardKernels>(layer, dy);
   if (tuned != nullptr && !in_gemm) return tuned->launch(*this, x, layer, dy, dx);
   DefaultOps::mlp_backward(x, layer, dy, dx);
 }

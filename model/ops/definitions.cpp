@@ -45,6 +45,8 @@ Gemm forward_gemm(In x, const LinearWeights& weights, Out y) {
 
 Gemm input_gradient_gemm(const LinearWeights& weights, In dy, Out dx) { return {.a = dy, .b = weights.w, .c = dx}; }
 
+}  // namespace
+
 // It accumulates, because the micro-batches of a step all add to one gradient.
 Gemm weight_gradient_gemm(In x, const LinearWeights& weights, In dy) {
   return {.a = dy,
@@ -54,8 +56,6 @@ Gemm weight_gradient_gemm(In x, const LinearWeights& weights, In dy) {
           .accumulate = true,
           .epilogue = {.bias_gradient = weights.dbias}};
 }
-
-}  // namespace
 
 void DefaultOps::linear(In x, const LinearWeights& weights, In residual, Out y) {
   Gemm forward = forward_gemm(x, weights, y);
@@ -237,20 +237,24 @@ void DefaultOps::head_loss(In x, const LinearWeights& head, In targets, LossOpti
   const int64_t gap = V % 1024 == 0 ? 64 : 0;  // rows a large power of two apart would share a cache's few sets
   for (int64_t first = 0; first < x.rows; first += chunks().head_rows) {
     const int64_t rows = std::min(chunks().head_rows, x.rows - first);
-    const In chunk = x.slice_rows(first, rows);
+    const auto chunk = [&](auto tensor) { return tensor.slice_rows(first, rows); };
     const Scratch room = scratch(rows, V + gap, x.dtype);
-    const Out logits = room.slice_cols(0, V);
-    gemm(forward_gemm(chunk, head, logits));
-    cross_entropy(logits, targets.slice_rows(first, rows), options, loss.slice_rows(first, rows));
-    const In dlogits = logits;  // cross_entropy has overwritten them
-    if (!dx) continue;
-    if (!head.dw || head.dw.rows == V) {
-      linear_backward(chunk, head, dlogits, dx.slice_rows(first, rows));
-    } else {
-      linear_backward(chunk, {.w = head.w}, dlogits, dx.slice_rows(first, rows));
-      gemm(weight_gradient_gemm(chunk, head, dlogits.slice_cols(options.first_trained, head.dw.rows)));
-    }
+    head_chunk_loss(chunk(x), head, chunk(targets), options, /*logits=*/room.slice_cols(0, V), chunk(loss), chunk(dx));
   }
+}
+
+void DefaultOps::head_chunk_loss(In x, const LinearWeights& head, In targets, LossOptions options, Out logits, Out loss,
+                                 Out dx) {
+  gemm(forward_gemm(x, head, logits));
+  cross_entropy(logits, targets, options, loss);
+  const In dlogits = logits;  // cross_entropy has overwritten them
+  if (dx) head_backward(x, head, options, dlogits, dx);
+}
+
+void DefaultOps::head_backward(In x, const LinearWeights& head, LossOptions options, In dlogits, Out dx) {
+  if (!head.dw || head.dw.rows == head.w.rows) return linear_backward(x, head, dlogits, dx);
+  linear_backward(x, {.w = head.w}, dlogits, dx);
+  gemm(weight_gradient_gemm(x, head, dlogits.slice_cols(options.first_trained, head.dw.rows)));
 }
 
 // ---- Muon.

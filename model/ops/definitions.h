@@ -6,6 +6,9 @@
 
 namespace handspun {
 
+// dw += dyᵀ·x, and dbias += Σ dy.
+Gemm weight_gradient_gemm(In x, const LinearWeights& weights, In dy);
+
 class DefaultOps : public Ops {
  public:
   using Ops::Ops;
@@ -45,6 +48,11 @@ class DefaultOps : public Ops {
  protected:
   // The epilogue as separate passes over a c that holds the product.
   void apply_epilogue(const Gemm& gemm);
+
+  // head_loss() for one chunk of rows, with room for its logits; and the part of that which follows their gradient.
+  virtual void head_chunk_loss(In x, const LinearWeights& head, In targets, LossOptions options, Out logits, Out loss,
+                               Out dx);
+  void head_backward(In x, const LinearWeights& head, LossOptions options, In dlogits, Out dx);
 
   // The middle of pick_token(): the token on which `uniform`, a random number in [0, 1), falls.
   virtual int32_t draw(In logits, const PickOptions& options, double uniform);

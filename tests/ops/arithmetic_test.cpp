@@ -187,6 +187,11 @@ TEST_P(OpTest, LinearLayersMatchWithAndWithoutBiasAndResidual) {
   }
 }
 
+// A backend whose blocks stay for many tiles gives each several here, with ragged ones along every side.
+TEST_P(OpTest, LargeLinearLayersMatchOverSeveralTiles) {
+  check(Layout::dense, [](Trial& t) { linear_layers(t, {264, 392, 136}, true); });
+}
+
 // Enough work for a backend to cut it into pieces of more than one size.
 TEST_P(OpTest, LargeLinearBackwardMatchesWhenItIsSharedOut) {
   check(Layout::dense, [](Trial& t) {

@@ -306,8 +306,25 @@ TEST_P(OpTest, HeadLossMatchesWithAndWithoutGradients) {
       head_loss(t, 1, 8, 65, {.vocab = 65}, gradients);
       head_loss(t, 19, 24, 320, {.vocab = 257}, gradients, /*count=*/20);
       head_loss(t, 7, 13, 128, {.vocab = 100, .cap = 2}, gradients);
+      head_loss(t, 7, 16, 128, {.vocab = 100, .cap = 2}, gradients, /*count=*/5);
     });
   }
+}
+
+// Each token picks one column of w, whose whole numbers every type holds exactly. So its logits have no error, however
+// large they are. From column to column they spread further, until exp(z - z[target]) would overflow many times over.
+TEST_P(OpTest, HeadLossMatchesWhenTheModelIsFarWrong) {
+  constexpr int64_t N = 32, C = 8, V = 197, kPadded = 200;
+  const auto picks = [](int64_t n, int64_t c, double) { return n % C == c ? 1.0 : 0.0; };
+  const auto spreads = [](int64_t, int64_t c, double noise) { return std::round(std::tanh(noise) * 2 * (c + 1) * (c + 1)); };
+  check(Layout::dense, [&](Trial& t) {
+    const LossOptions how{.vocab = V, .count = t.input(1, 1, t.full, constant(3))};
+    const In x = t.input(N, C, t.act, picks), w = t.input(kPadded, C, t.act, spreads);
+    const Tolerance tolerance{.terms = V, .roundings = 3};
+    const Out dw = t.updated("dw", kPadded, C, t.full, tolerance, normal(0.1));
+    t.ops.head_loss(x, {.w = w, .dw = dw}, targets_for(t, N, V), how, t.output("loss", N, 1, t.full, tolerance),
+                    t.output("dx", N, C, t.act, tolerance));
+  });
 }
 
 TEST_P(OpTest, LargeHeadLossMatchesAcrossChunks) {

@@ -217,14 +217,6 @@ struct LargeHeadPlans {
   using Dkv = Plan<Pass::dkv, kLargeHead, 2, 64, 3>;
 };
 
-unsigned multiprocessors() {
-  int card = 0;
-  int count = 0;
-  check(cudaGetDevice(&card), "asking for the card");
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, card), "counting the card's multiprocessors");
-  return count;
-}
-
 // One block for each SM.
 template <class P, class Kernel, class... Arguments>
 void launch(Kernel kernel, cudaStream_t stream, Work work, const In (&owned)[P::kOwnedTiles], const In (&streamed)[2],
@@ -234,12 +226,9 @@ void launch(Kernel kernel, cudaStream_t stream, Work work, const In (&owned)[P::
   }
   for (int i = 0; i < 2; ++i) map_heads(streamed[i], work.sequences, work.head_size, P::kStep, work.streamed[i]);
 
-  constexpr int kSharedBytes = sizeof(typename P::Shared);
-  static_assert(kSharedBytes <= 227 * 1024);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-        "asking for attention's shared memory");
+  allow_shared_memory<typename P::Shared>(kernel);
   const unsigned blocks = std::min(Jobs<P>::pairs_in_grid(work), multiprocessors());
-  kernel<<<blocks, P::kThreads, kSharedBytes, stream>>>(work, arguments...);
+  kernel<<<blocks, P::kThreads, sizeof(typename P::Shared), stream>>>(work, arguments...);
 }
 
 template <class Plans>

@@ -16,6 +16,12 @@ __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_g
 // The engine reaches shared memory by another way than threads do. This puts the thread's writes before its copies.
 __device__ inline void fence_before_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The blocks of a cluster run at the same time on neighbouring SMs, and can reach each other's shared memory.
+// Ours are pairs.
+constexpr int kPair = 2;
+
+__device__ inline void sync_pair() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 // An mbarrier. A phase ends when `count` threads have arrived and all expected bytes have landed; then the next begins.
 // Unlike __syncthreads, it lets a thread arrive without waiting, and wait without arriving.
 class Barrier {
@@ -24,8 +30,22 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory");
   }
 
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  // All lanes of a warp call this, and count as one arrival.
+  __device__ void arrive_as_warp() {
+    __syncwarp();  // every lane has got this far
+    if (lane_index() == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    __syncwarp();  // wgmma needs the whole warp
+  }
+
+  // The same, both here and at the barrier that has this one's place in the pair's other block.
+  __device__ void arrive_as_warp_in_both() {
+    __syncwarp();
+    if (const int block = lane_index(); block < kPair) {
+      uint32_t address = 0;
+      asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(this)), "r"(block));
+      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+    }
+    __syncwarp();
   }
 
   __device__ void arrive_and_expect(int bytes) {
@@ -103,6 +123,34 @@ struct alignas(1024) Tile {
     }
   }
 
+  // The same for the part of a matrix whose corner is (top, left).
+  __device__ void fetch(const CUtensorMap& map, int top, int left, Barrier& landed) {
+#pragma unroll
+    for (int panel = 0; panel < D / kPanelCols; ++panel) {
+      asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                   " [%0], [%1, {%2, %3}], [%4];"
+                   :
+                   : "r"(shared_address(packs[panel])), "l"(&map), "r"(left + kPanelCols * panel), "r"(top),
+                     "r"(shared_address(&landed))
+                   : "memory");
+    }
+  }
+
+  // For a tile that both blocks of a pair need. Each fetches half of its rows, which land in both: a multicast.
+  __device__ void fetch_half_for_both(const CUtensorMap& map, int top, int left, int half, Barrier& landed) {
+    constexpr uint16_t kBothBlocks = 0b11;
+    const int first = half * kRows / kPair;
+#pragma unroll
+    for (int panel = 0; panel < D / kPanelCols; ++panel) {
+      asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                   " [%0], [%1, {%2, %3}], [%4], %5;"
+                   :
+                   : "r"(shared_address(packs[panel][first])), "l"(&map), "r"(left + kPanelCols * panel),
+                     "r"(top + first), "r"(shared_address(&landed)), "h"(kBothBlocks)
+                   : "memory");
+    }
+  }
+
   // Tells wgmma about the part that starts at (row, col), where 8 divides `row`. Its fields count in packs.
   __device__ uint64_t descriptor(int row, int col) const {
     constexpr uint32_t kToNextPanel = kRows * kPacksInRow;
@@ -126,22 +174,33 @@ inline decltype(&cuTensorMapEncodeTiled) find_map_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-// A tensor map describes x (B·T, H·D) to the engine, and the box that one copy moves: a panel of a tile. Its axes are
-// (column, head, row, sequence), so that the engine knows where heads and sequences end.
+// A tensor map describes x to the engine, and the box that one copy moves: a panel of a tile. The axes go from the
+// innermost out, and `strides` has the bytes along each but the first.
 // It is filled in place: the driver wants it aligned to 64 bytes, and GCC 12 does not align one that is returned.
-inline void map_heads(In x, uint64_t sequences, uint64_t head_size, uint32_t tile_rows, CUtensorMap& map) {
+template <int kAxes>
+void fill_map(In x, const uint64_t (&sides)[kAxes], const uint64_t (&strides)[kAxes - 1], const uint32_t (&box)[kAxes],
+              CUtensorMap& map) {
   static const auto encode = find_map_encoder();
-  const uint64_t rows = x.rows / sequences;
-  const uint64_t row_bytes = x.stride * sizeof(bf16);
-  const uint64_t sides[] = {head_size, x.cols / head_size, rows, sequences};
-  const uint64_t strides[] = {head_size * sizeof(bf16), row_bytes, rows * row_bytes};  // of all axes but the first
-  const uint32_t box[] = {kPanelCols, 1, tile_rows, 1};
   const uint32_t every_element[] = {1, 1, 1, 1};
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, std::size(sides), const_cast<void*>(x.data), sides, strides, box,
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, kAxes, const_cast<void*>(x.data), sides, strides, box,
              every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   check(result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing a tensor to the copy engine");
+}
+
+inline void map_matrix(In x, uint32_t box_rows, CUtensorMap& map) {
+  const uint64_t rows = x.rows;
+  const uint64_t cols = x.cols;
+  fill_map(x, {cols, rows}, {x.stride * sizeof(bf16)}, {kPanelCols, box_rows}, map);
+}
+
+// x is (B·T, H·D). The axes are (column, head, row, sequence), so that the engine knows where heads and sequences end.
+inline void map_heads(In x, uint64_t sequences, uint64_t head_size, uint32_t box_rows, CUtensorMap& map) {
+  const uint64_t rows = x.rows / sequences;
+  const uint64_t row_bytes = x.stride * sizeof(bf16);
+  fill_map(x, {head_size, x.cols / head_size, rows, sequences}, {head_size * sizeof(bf16), row_bytes, rows * row_bytes},
+           {kPanelCols, 1, box_rows, 1}, map);
 }
 
 }  // namespace handspun::cuda::hopper

@@ -1,18 +1,14 @@
 // How a block of Hopper's attention gets its tiles. All three kernels work this way.
 //
 // A job is some rows of one head, which the block owns, and the rows of the other side that are streamed past them.
-// Warps are specialized. Each consumer, a warpgroup, computes 64 of the owned rows. One more warpgroup is the producer:
-// it gives its registers to the consumers, and one of its threads starts all the copies.
-//
-//   producer:  wait until empty --> start the copies --(TMA)--> full
-//   consumer:  wait until full ---> compute -----------------> empty
+// Each consumer (specialized.cuh) computes 64 of the owned rows.
 //
 // A job is only a few steps long. So a block is persistent: it stays on its SM for many jobs, and the producer fetches
 // the next job's tiles during this one. No block waits for another.
 #pragma once
 
 #include "cuda/kernels/attention.cuh"
-#include "cuda/kernels/hopper/wgmma.cuh"
+#include "cuda/kernels/hopper/specialized.cuh"
 
 namespace handspun::cuda::hopper {
 
@@ -33,36 +29,6 @@ struct alignas(8) Statistics {
 
 constexpr int whole_tiles(int rows) { return (rows + kGroupRows - 1) / kGroupRows * kGroupRows; }
 
-// The barriers of kStages buffers that are used in turn. Turn t has stage t % kStages, and is its barriers' phase
-// t / kStages.
-template <int kStages>
-class Ring {
- public:
-  __device__ void init(int consumer_warps) {
-    for (Barrier& barrier : full_) barrier.init(1);
-    for (Barrier& barrier : empty_) barrier.init(consumer_warps);
-  }
-
-  // For the producer. Returns the barrier to which the turn's copies report.
-  __device__ Barrier& begin_filling(unsigned turn, int bytes) {
-    if (turn >= kStages) empty_[turn % kStages].wait(turn / kStages - 1);
-    Barrier& full = full_[turn % kStages];
-    full.arrive_and_expect(bytes);
-    return full;
-  }
-
-  // For all lanes of each consumer warp.
-  __device__ void wait_until_full(unsigned turn) { full_[turn % kStages].wait(turn / kStages); }
-  __device__ void release(unsigned turn) {
-    __syncwarp();  // every lane has done with the stage
-    if (lane_index() == 0) empty_[turn % kStages].arrive();
-    __syncwarp();  // wgmma needs the whole warp
-  }
-
- private:
-  Barrier full_[kStages], empty_[kStages];
-};
-
 // A kernel's sizes: kConsumerCount warpgroups stream kStepRows rows at a time through kStageCount stages.
 template <Pass kPass, int kHeadSize, int kConsumerCount, int kStepRows, int kStageCount>
 struct Plan {
@@ -74,10 +40,7 @@ struct Plan {
   static constexpr int kOwnedRows = kConsumers * kGroupRows;
   static constexpr int kOwnedTiles = kPass == Pass::forward ? 1 : 2;
   static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
-
-  // For each thread. Together the warpgroups have the SM's 65,536, in multiples of 8.
-  static constexpr int kProducerRegisters = 24;
-  static constexpr int kConsumerRegisters = (65536 / kGroupThreads - kProducerRegisters) / kConsumers / 8 * 8;
+  using RegisterShares = Registers<kConsumers, /*kForProducer=*/24>;
 
   struct Shared {
     Tile<kOwnedRows, D> owned[2][kOwnedTiles];  // this job's and the next one's
@@ -168,14 +131,9 @@ struct Step {
 
 // ---- The start of a block.
 
-// Descriptors live in uniform registers, one for a whole warp. A shuffle shows the compiler that the lanes agree.
-__device__ inline int same_in_warp(int value) { return __shfl_sync(kAllLanes, value, 0); }
-__device__ inline int warpgroup_index() { return same_in_warp(threadIdx.x / kGroupThreads); }
-
 template <class P>
 __device__ typename P::Shared& set_up_shared_memory() {
-  extern __shared__ __align__(1024) char bytes[];
-  auto& shared = *static_cast<typename P::Shared*>(__cvta_shared_to_generic(same_in_warp(shared_address(bytes))));
+  auto& shared = shared_memory_as<typename P::Shared>();
   if (threadIdx.x == 0) {
     shared.owned_ring.init(P::kConsumers * kGroupWarps);
     shared.streamed_ring.init(P::kConsumers * kGroupWarps);
@@ -189,7 +147,7 @@ __device__ typename P::Shared& set_up_shared_memory() {
 
 template <class P>
 __device__ void produce(const Work& work, typename P::Shared& shared, const Statistics* statistics = nullptr) {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(P::kProducerRegisters));
+  P::RegisterShares::give_up();
   if (threadIdx.x % kGroupThreads != 0) return;
 
   constexpr int kStageBytes = sizeof shared.streamed[0] + (P::kOwnsKeys ? sizeof shared.statistics[0] : 0);
@@ -227,7 +185,7 @@ class Consumer {
   using Scores = Accumulator<P::kStep>;  // (64 owned rows, kStep streamed rows)
 
   __device__ Consumer(const Work& work, typename P::Shared& shared) : work_(work), shared_(shared), jobs_(work) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(P::kConsumerRegisters));
+    P::RegisterShares::take();
   }
 
   // Returns false if no job is left. The owned tiles may still be on their way.
@@ -293,12 +251,7 @@ class Consumer {
   // Writes the warp's rows of x. A lane holds only 4 bytes in a row, so they go by way of the same rows of an owned
   // tile, which no other warp reads, and leave a pack at a time.
   __device__ void store(const Accumulator<P::D>& sums, OwnedTile& spare, const Out& x) const {
-    const Rounded<P::D> pairs = sums.rounded();
-#pragma unroll
-    for (int i = 0; i < P::D / 4; ++i) {
-      Pack& pack = spare.pack(offset_ + lane_row(i % 2), i / 2);
-      reinterpret_cast<uint32_t*>(&pack)[lane_in_row()] = pairs.at[i];
-    }
+    sums.rounded().store(/*left=*/0, spare, offset_);
     __syncwarp();
     constexpr int kPacks = P::D / kPackWidth;  // in a row
 #pragma unroll

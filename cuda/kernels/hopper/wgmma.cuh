@@ -45,11 +45,20 @@ __device__ void begin_gemms(Operands&... operands) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
+// Makes a batch of the GEMMs that have been started since the last one. Batches end in order.
+__device__ inline void end_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until only the newest kLeft batches may still be running.
+template <int kLeft, class... Results>
+__device__ void wait_for_batches(Results&... results) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
+  (pin(results.at), ...);
+}
+
 template <class... Results>
 __device__ void finish_gemms(Results&... results) {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  (pin(results.at), ...);
+  end_batch();
+  wait_for_batches<0>(results...);
 }
 
 // ---- Accumulators.
@@ -60,15 +69,21 @@ __device__ void finish_gemms(Results&... results) {
   HANDSPUN_SUMS_4(i), HANDSPUN_SUMS_4((i) + 4), HANDSPUN_SUMS_4((i) + 8), HANDSPUN_SUMS_4((i) + 12)
 #define HANDSPUN_SUMS_32 HANDSPUN_SUMS_16(0), HANDSPUN_SUMS_16(16)
 #define HANDSPUN_SUMS_64 HANDSPUN_SUMS_32, HANDSPUN_SUMS_16(32), HANDSPUN_SUMS_16(48)
+#define HANDSPUN_SUMS_96 HANDSPUN_SUMS_64, HANDSPUN_SUMS_16(64), HANDSPUN_SUMS_16(80)
 #define HANDSPUN_FIRST_32                                  \
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
   "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define HANDSPUN_NEXT_32                                             \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define HANDSPUN_LAST_32                                             \
+  "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
+  "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define HANDSPUN_WGMMA_64 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" HANDSPUN_FIRST_32 "}, "
 #define HANDSPUN_WGMMA_128 \
   "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" HANDSPUN_FIRST_32 "," HANDSPUN_NEXT_32 "}, "
+#define HANDSPUN_WGMMA_192 \
+  "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 {" HANDSPUN_FIRST_32 "," HANDSPUN_NEXT_32 "," HANDSPUN_LAST_32 "}, "
 
 constexpr int kGemmDepth = 16;  // of one instruction
 
@@ -77,12 +92,22 @@ constexpr int kGemmDepth = 16;  // of one instruction
 template <int kCols>
 struct Rounded {
   uint32_t at[kCols / 4];
+
+  // Writes D columns, from `left` on, to the 64 rows of `tile` from `top` on.
+  template <int kRows, int D>
+  __device__ void store(int left, Tile<kRows, D>& tile, int top) const {
+#pragma unroll
+    for (int i = 0; i < D / 4; ++i) {
+      Pack& pack = tile.pack(top + lane_row(i % 2), i / 2);
+      reinterpret_cast<uint32_t*>(&pack)[lane_in_row()] = at[left / 4 + i];
+    }
+  }
 };
 
 // A warpgroup's (64, kCols) matrix of fp32 sums.
 template <int kCols>
 struct Accumulator {
-  static_assert(kCols == 64 || kCols == 128);
+  static_assert(kCols == 64 || kCols == 128 || kCols == 192);
   float at[kCols / 2];
 
   // Calls body(value, half, col) for each of this lane's elements, which is at (lane_row(half), lane_col() + col).
@@ -105,23 +130,32 @@ struct Accumulator {
     return result;
   }
 
-  // Starts this = a·bᵀ, for the 64 rows of `a` from `top` on. After the descriptors come: whether to add to the old
-  // sums, the signs of the two factors, and whether each is stored with the summed index down its rows.
+  // Starts this = a·b, or += if `add`, for 16 terms of each sum. Both factors are descriptors, and b is stored as
+  // (kCols, 16) if kTransposeB. After the descriptors come: whether to add, the signs of the two factors, and whether
+  // each is stored with the summed index down its rows.
+  template <bool kTransposeB>
+  __device__ void start(uint64_t a, uint64_t b, bool add) {
+    if constexpr (kCols == 64) {
+      asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;" HANDSPUN_WGMMA_64 "%32, %33, add, 1, 1, 0, %35;}"
+                   : HANDSPUN_SUMS_32
+                   : "l"(a), "l"(b), "r"(int{add}), "n"(int{!kTransposeB}));
+    } else if constexpr (kCols == 128) {
+      asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;" HANDSPUN_WGMMA_128 "%64, %65, add, 1, 1, 0, %67;}"
+                   : HANDSPUN_SUMS_64
+                   : "l"(a), "l"(b), "r"(int{add}), "n"(int{!kTransposeB}));
+    } else {
+      asm volatile("{.reg .pred add; setp.ne.b32 add, %98, 0;" HANDSPUN_WGMMA_192 "%96, %97, add, 1, 1, 0, %99;}"
+                   : HANDSPUN_SUMS_96
+                   : "l"(a), "l"(b), "r"(int{add}), "n"(int{!kTransposeB}));
+    }
+  }
+
+  // Starts this = a·bᵀ, for the 64 rows of `a` from `top` on.
   template <int kRows, int D>
   __device__ void start_a_times_b_transposed(const Tile<kRows, D>& a, int top, const Tile<kCols, D>& b) {
 #pragma unroll
     for (int k = 0; k < D; k += kGemmDepth) {
-      const uint64_t left = a.descriptor(top, k);
-      const uint64_t right = b.descriptor(0, k);
-      if constexpr (kCols == 64) {
-        asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;" HANDSPUN_WGMMA_64 "%32, %33, add, 1, 1, 0, 0;}"
-                     : HANDSPUN_SUMS_32
-                     : "l"(left), "l"(right), "r"(k));
-      } else {
-        asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;" HANDSPUN_WGMMA_128 "%64, %65, add, 1, 1, 0, 0;}"
-                     : HANDSPUN_SUMS_64
-                     : "l"(left), "l"(right), "r"(k));
-      }
+      start</*kTransposeB=*/true>(a.descriptor(top, k), b.descriptor(0, k), /*add=*/k > 0);
     }
   }
 

@@ -35,8 +35,10 @@ def test_no_kernel_spills_or_uses_local_memory(target, tmp_path):
 def test_hoppers_kernels_neither_spill_nor_have_their_wgmma_serialized(tmp_path):
     """ptxas runs one wgmma at a time where it cannot keep their registers apart, and says so only in a note."""
     flags = "-std=c++20 --extended-lambda --expt-relaxed-constexpr -cubin -arch=sm_90a -Xptxas -v".split()
-    report = run(NVCC, *flags, "-I", ROOT, ROOT / "cuda" / "kernels" / "hopper" / "attention.cu", cwd=tmp_path)
-    assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report) == [("0", "0")] * 6
+    report = run(NVCC, *flags, "-I", ROOT, *(ROOT / "cuda" / "kernels" / "hopper").glob("*.cu"), cwd=tmp_path)
+    frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
+    assert len(frames) == report.count("Compiling entry function") > 10
+    assert set(frames) == {("0", "0")}
     assert not re.search(r"C75\d\d|Performance Loss", report)
 
 

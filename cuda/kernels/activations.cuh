@@ -11,11 +11,15 @@ struct Gelu {
   static constexpr float kScale = 2 * 0.7978845608028654F;
   static constexpr float kCubic = 0.044715F;
 
-  __device__ static float gate(float x) { return sigmoid(kScale * x * (1 + kCubic * x * x)); }
+  // The constants are multiplied out, since inside a GEMM's epilogue each instruction counts.
+  __device__ static float gate(float x) {
+    constexpr float kToPower = -kScale * kLog2E;
+    return fast_inverse(1 + fast_exp2(x * (kToPower + kToPower * kCubic * (x * x))));
+  }
   __device__ static float value(float x) { return x * gate(x); }
   __device__ static float slope(float x) {
     const float s = gate(x);
-    return s + x * s * (1 - s) * kScale * (1 + 3 * kCubic * x * x);
+    return s + x * (s - s * s) * (kScale + 3 * kCubic * kScale * (x * x));
   }
 };
 

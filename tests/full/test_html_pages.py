@@ -73,7 +73,7 @@ def test_looks_page_shows_the_head_and_the_query_that_the_reader_picks(tmp_path)
     drawn, console = render(page)
     assert console == []
     assert not re.search(r"NaN|Infinity|undefined|\[object|<img", drawn)
-    assert html.escape(HOSTILE.replace('"', '\\"'), quote=False) in drawn
+    assert f"<p>{html.escape(HOSTILE, quote=False)}" in drawn
     row = handspun_json(*look, "--layer", 1, "--head", 1)["attention"][5]
     shown = re.findall(r"<tr><td>(\d+)</td>.*?<td>([\d.]+)%</td>", drawn.partition('id="keys"')[2])
     assert {int(key): percent for key, percent in shown} == {key: f"{100 * row[key]:.1f}" for key in range(6)}

@@ -9,23 +9,23 @@
 namespace handspun::cuda {
 
 // Each is defined beside its kernels.
-extern const MatmulKernels kCublasLt;                   // gemm.cpp
-extern const EmbedKernels kEmbedSorted;                 // kernels/embed.cu
-extern const NormKernels kNormInRegisters;              // kernels/norm.cu
-extern const CrossEntropyKernels kLossInShared;         // kernels/softmax.cu
-extern const CrossEntropyKernels kLossVectorized;       // kernels/softmax.cu
-extern const EpilogueKernels kActivationInWgmma;  // kernels/hopper/mlp.cu
-extern const EpilogueKernels kGeluInGemm;               // gemm.cpp
-extern const EpilogueKernels kGeluBackwardInGemm;       // gemm.cpp
-extern const EpilogueKernels kBiasGradientInGemm;       // gemm.cpp
-extern const EpilogueKernels kBiasAndResidual;          // gemm.cpp
-extern const GemmPairKernels kTwoStreams;               // gemm.cpp
+extern const MatmulKernels kCublasLt;                        // gemm.cpp
+extern const EmbedKernels kEmbedSorted;                      // kernels/embed.cu
+extern const NormKernels kNormInRegisters;                   // kernels/norm.cu
+extern const CrossEntropyKernels kLossInShared;              // kernels/softmax.cu
+extern const CrossEntropyKernels kLossVectorized;            // kernels/softmax.cu
+extern const EpilogueKernels kActivationInWgmma;             // kernels/hopper/mlp.cu
+extern const EpilogueKernels kGeluInGemm;                    // gemm.cpp
+extern const EpilogueKernels kGeluBackwardInGemm;            // gemm.cpp
+extern const EpilogueKernels kBiasGradientInGemm;            // gemm.cpp
+extern const EpilogueKernels kBiasAndResidual;               // gemm.cpp
+extern const GemmPairKernels kTwoStreams;                    // gemm.cpp
 extern const MlpBackwardKernels kActivationBackwardInWgmma;  // kernels/hopper/mlp.cu
-extern const MlpBackwardKernels kActivationSumsBias;    // kernels/pointwise.cu
-extern const HeadKernels kSoftmaxInWgmma;  // kernels/hopper/head.cu
-extern const QkNormRopeKernels kQkNormRopeInRegisters;  // kernels/rope.cu
-extern const AttentionKernels kFlashWgmma;              // kernels/hopper/attention.cu
-extern const AttentionKernels kFlashMma;                // kernels/attention.cu
+extern const MlpBackwardKernels kActivationSumsBias;         // kernels/pointwise.cu
+extern const HeadKernels kSoftmaxInWgmma;                    // kernels/hopper/head.cu
+extern const QkNormRopeKernels kQkNormRopeInRegisters;       // kernels/rope.cu
+extern const AttentionKernels kFlashWgmma;                   // kernels/hopper/attention.cu
+extern const AttentionKernels kFlashMma;                     // kernels/attention.cu
 
 namespace {
 

@@ -371,7 +371,9 @@ void CudaOps::gradient_to_fp8(In dy, const Fp8Matrix& rounded, Out dbias) {
 void CudaOps::activate_backward_to_fp8(Activation f, In x, Out dy, const Fp8Matrix& dx, Out dbias) {
   if (!can_fuse(*this, kBackward, dx, {x, dy})) return DefaultOps::activate_backward_to_fp8(f, x, dy, dx, dbias);
   const char* name = "activate_backward_to_fp8";
-  with_activation(f, [&]<class F>(F) { convert_tuned<kBackward>(*this, name, ActivationGradient<F>{x, dy}, dx, dbias); });
+  with_activation(f, [&]<class F>(F) {
+    convert_tuned<kBackward>(*this, name, ActivationGradient<F>{x, dy}, dx, dbias);
+  });
 }
 
 void CudaOps::swiglu_backward_to_fp8(In x, In dy, const Fp8Matrix& dx) {

@@ -84,6 +84,12 @@ namespace {
 bool has_bias(const MlpLayer& layer, In /*dy*/) { return static_cast<bool>(layer.up.dbias); }
 
 void mlp_backward_summing_bias(CudaOps& ops, In x, const MlpLayer& layer, In dy, Out dx) {
+  // If a GEMM can do the activation's backward pass, there is no such kernel to tune. `hidden` has the shape of dpre.
+  const Epilogue backward{.activation = layer.activation, .pre_activation = layer.pre_activation};
+  const Gemm through_down{.a = dy, .b = layer.down.w, .c = layer.hidden, .epilogue = backward};
+  if (ops.variants.choose<EpilogueKernels>(through_down) != nullptr)
+    return ops.DefaultOps::mlp_backward(x, layer, dy, dx);
+
   const Scratch dpre = ops.scratch_like(layer.pre_activation);
   ops.linear_backward(layer.hidden, layer.down, dy, dpre);  // so far it is dL/dhidden
   activate_backward_and_sum(ops, layer.activation, layer.pre_activation, dpre, layer.up.dbias);
@@ -95,12 +101,8 @@ void mlp_backward_summing_bias(CudaOps& ops, In x, const MlpLayer& layer, In dy,
 extern const MlpBackwardKernels kActivationSumsBias{.fits = has_bias, .launch = mlp_backward_summing_bias};
 
 void CudaOps::mlp_backward(In x, const MlpLayer& layer, In dy, Out dx) {
-  // If a GEMM can do the activation's backward pass, there is no such kernel to tune. `hidden` has the shape of dpre.
-  const Epilogue backward{.activation = layer.activation, .pre_activation = layer.pre_activation};
-  const Gemm through_down{.a = dy, .b = layer.down.w, .c = layer.hidden, .epilogue = backward};
-  const bool in_gemm = variants.choose<EpilogueKernels>(through_down) != nullptr;
   const MlpBackwardKernels* tuned = variants.choose<MlpBackwardKernels>(layer, dy);
-  if (tuned != nullptr && !in_gemm) return tuned->launch(*this, x, layer, dy, dx);
+  if (tuned != nullptr) return tuned->launch(*this, x, layer, dy, dx);
   DefaultOps::mlp_backward(x, layer, dy, dx);
 }
 

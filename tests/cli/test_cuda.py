@@ -55,7 +55,7 @@ def test_twenty_steps_follow_the_cpu(text, tmp_path, dtype, tolerance):
     assert largest_gap(tmp_path / "cuda", tmp_path / "cpu", "val_loss", "eval") < tolerance
 
 
-@pytest.mark.parametrize("variant", ["flash_mma", "flash_wgmma"])
+@pytest.mark.parametrize("variant", ["flash_mma", "all"])
 def test_twenty_steps_on_an_h100_follow_the_cpu(text, tmp_path, monkeypatch, variant):
     """flash_mma is the default there too, so asking for it changes nothing."""
     monkeypatch.setenv("HANDSPUN_CUDA_USE", variant)
@@ -66,8 +66,10 @@ def test_twenty_steps_on_an_h100_follow_the_cpu(text, tmp_path, monkeypatch, var
     assert largest_gap(tmp_path / "cuda", tmp_path / "cpu") < 0.02
 
     kernels = json.loads(profile.read_text())["kernels"]
-    trained_with = [name for name in kernels if "attention_dkv_kernel" in name and kernels[name]["launches"] >= 20]
-    assert ["hopper" in name for name in trained_with] == [variant == "flash_wgmma"]
+    trained_with = [name for name in kernels if kernels[name]["launches"] >= 20]
+    assert ["hopper" in name for name in trained_with if "attention_dkv_kernel" in name] == [variant == "all"]
+    for epilogue in ("::Activate<", "::ActivateBackward<", "::Exponentiate<"):
+        assert any(epilogue in name for name in trained_with) == (variant == "all")
 
 
 @pytest.mark.parametrize("model", MODELS)

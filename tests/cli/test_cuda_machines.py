@@ -179,8 +179,8 @@ def test_autotune_tries_an_unproven_variant_in_a_process_that_may_die(text, tmp_
         os.kill(int(trials()[0]), signal.SIGKILL)
     log = run.communicate(timeout=300)[1]
     assert run.returncode == 0, log
-    assert ("without the kernels flash_wgmma: a trial of them was killed by signal 9" in log) == dies
-    assert ("flash_wgmma is off: a step with it" in log) != dies
+    assert ("without the kernels activation_in_wgmma: a trial of them was killed by signal 9" in log) == dies
+    assert ("activation_in_wgmma is off: a step with it" in log) != dies
 
 
 def gpu_check(*words, under):

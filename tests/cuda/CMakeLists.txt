@@ -27,4 +27,6 @@ cuda_test(cuda_ops_h100 "*/bf16-*Large*" --card h100)
 # With two SMs, a persistent block gets several jobs.
 cuda_test(cuda_ops_flash_wgmma "*Attention*/bf16" --card h100 --sms 2 env HANDSPUN_CUDA_USE=flash_wgmma)
 set_tests_properties(cuda_ops_flash_wgmma PROPERTIES FAIL_REGULAR_EXPRESSION "map that is not aligned")
+cuda_test(cuda_ops_wgmma_epilogues "*LinearLayersMatch?*/bf16:*Epilogue*/bf16:*HeadLoss*/bf16" --card h100 --sms 2
+          env HANDSPUN_CUDA_USE=all)
 cuda_test(cuda_ops_no_algorithm "*Matmul*/bf16:*Linear*/bf16:*LinearLayers*/epilogues-*Large*" --no-algorithm)

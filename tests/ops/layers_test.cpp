@@ -316,7 +316,9 @@ TEST_P(OpTest, HeadLossMatchesWithAndWithoutGradients) {
 TEST_P(OpTest, HeadLossMatchesWhenTheModelIsFarWrong) {
   constexpr int64_t N = 32, C = 8, V = 197, kPadded = 200;
   const auto picks = [](int64_t n, int64_t c, double) { return n % C == c ? 1.0 : 0.0; };
-  const auto spreads = [](int64_t, int64_t c, double noise) { return std::round(std::tanh(noise) * 2 * (c + 1) * (c + 1)); };
+  const auto spreads = [](int64_t, int64_t c, double noise) {
+    return std::round(std::tanh(noise) * 2 * (c + 1) * (c + 1));
+  };
   check(Layout::dense, [&](Trial& t) {
     const LossOptions how{.vocab = V, .count = t.input(1, 1, t.full, constant(3))};
     const In x = t.input(N, C, t.act, picks), w = t.input(kPadded, C, t.act, spreads);

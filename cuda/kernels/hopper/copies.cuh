@@ -33,7 +33,8 @@ class Barrier {
   // All lanes of a warp call this, and count as one arrival.
   __device__ void arrive_as_warp() {
     __syncwarp();  // every lane has got this far
-    if (lane_index() == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    if (lane_index() == 0)
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     __syncwarp();  // wgmma needs the whole warp
   }
 
@@ -127,12 +128,13 @@ struct alignas(1024) Tile {
   __device__ void fetch(const CUtensorMap& map, int top, int left, Barrier& landed) {
 #pragma unroll
     for (int panel = 0; panel < D / kPanelCols; ++panel) {
-      asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                   " [%0], [%1, {%2, %3}], [%4];"
-                   :
-                   : "r"(shared_address(packs[panel])), "l"(&map), "r"(left + kPanelCols * panel), "r"(top),
-                     "r"(shared_address(&landed))
-                   : "memory");
+      asm volatile(
+          "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3}], [%4];"
+          :
+          : "r"(shared_address(packs[panel])), "l"(&map), "r"(left + kPanelCols * panel), "r"(top),
+            "r"(shared_address(&landed))
+          : "memory");
     }
   }
 
@@ -142,12 +144,13 @@ struct alignas(1024) Tile {
     const int first = half * kRows / kPair;
 #pragma unroll
     for (int panel = 0; panel < D / kPanelCols; ++panel) {
-      asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                   " [%0], [%1, {%2, %3}], [%4], %5;"
-                   :
-                   : "r"(shared_address(packs[panel][first])), "l"(&map), "r"(left + kPanelCols * panel),
-                     "r"(top + first), "r"(shared_address(&landed)), "h"(kBothBlocks)
-                   : "memory");
+      asm volatile(
+          "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+          " [%0], [%1, {%2, %3}], [%4], %5;"
+          :
+          : "r"(shared_address(packs[panel][first])), "l"(&map), "r"(left + kPanelCols * panel), "r"(top + first),
+            "r"(shared_address(&landed)), "h"(kBothBlocks)
+          : "memory");
     }
   }
 
@@ -182,10 +185,9 @@ void fill_map(In x, const uint64_t (&sides)[kAxes], const uint64_t (&strides)[kA
               CUtensorMap& map) {
   static const auto encode = find_map_encoder();
   const uint32_t every_element[] = {1, 1, 1, 1};
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, kAxes, const_cast<void*>(x.data), sides, strides, box,
-             every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, kAxes, const_cast<void*>(x.data), sides,
+                                 strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   check(result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing a tensor to the copy engine");
 }
 

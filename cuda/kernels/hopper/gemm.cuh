@@ -12,17 +12,11 @@
 
 namespace handspun::cuda::hopper {
 
-#ifndef TILE_COLS
-#define TILE_COLS 192
-#endif
-#ifndef STAGES
-#define STAGES 5
-#endif
 // A consumer's tile of c is as large as its registers allow: 192 sums in each thread.
 constexpr int kTileRows = 2 * kGroupRows;
-constexpr int kTileCols = TILE_COLS;
+constexpr int kTileCols = 192;
 constexpr int kStageDepth = kPanelCols;  // the terms of each sum that one stage holds
-constexpr int kGemmStages = STAGES;
+constexpr int kGemmStages = 5;
 constexpr int kGemmConsumers = 2;
 constexpr int kGemmThreads = (kGemmConsumers + 1) * kGroupThreads;
 using GemmRegisters = Registers<kGemmConsumers, /*kForProducer=*/40>;
@@ -80,7 +74,7 @@ struct LaneTile {
   static constexpr int kRows = 2 * kRowsInHalf;
 
   Pack packs[kPanels][kRows];
-  int top = 0, left = 0;            // of the lane's first pack
+  int top = 0, left = 0;             // of the lane's first pack
   int rows_left = 0, cols_left = 0;  // from there to the edges of c, which a tile may pass
 
   // From the first pack to another. These are constants once loops are unrolled, which makes addresses cheap.

@@ -100,7 +100,8 @@ __device__ void redo_row(const Head& head) {
     store(logits, blockIdx.x, col, head.part_of_logit(blockIdx.x, col, /*first=*/0, /*step=*/1));
   }
   __syncthreads();
-  cross_entropy_of_row<kPackWidth>(head.loss, [&](int col) { return load_vector<kPackWidth>(logits, blockIdx.x, col); });
+  cross_entropy_of_row<kPackWidth>(head.loss,
+                                   [&](int col) { return load_vector<kPackWidth>(logits, blockIdx.x, col); });
 }
 
 constexpr int kClosingThreads = 128;

@@ -115,7 +115,8 @@ void mlp_backward(CudaOps& ops, In x, const MlpLayer& layer, In dy, Out dx) {
 }  // namespace
 }  // namespace hopper
 
-extern const EpilogueKernels kActivationInWgmma{.fits = hopper::activate_fits, .launch = hopper::launch_with_activation};
+extern const EpilogueKernels kActivationInWgmma{.fits = hopper::activate_fits,
+                                                .launch = hopper::launch_with_activation};
 extern const MlpBackwardKernels kActivationBackwardInWgmma{.fits = hopper::mlp_backward_fits,
                                                            .launch = hopper::mlp_backward};
 

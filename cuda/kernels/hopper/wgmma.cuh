@@ -82,8 +82,9 @@ __device__ void finish_gemms(Results&... results) {
 #define HANDSPUN_WGMMA_64 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" HANDSPUN_FIRST_32 "}, "
 #define HANDSPUN_WGMMA_128 \
   "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" HANDSPUN_FIRST_32 "," HANDSPUN_NEXT_32 "}, "
-#define HANDSPUN_WGMMA_192 \
-  "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 {" HANDSPUN_FIRST_32 "," HANDSPUN_NEXT_32 "," HANDSPUN_LAST_32 "}, "
+#define HANDSPUN_WGMMA_192                                                                         \
+  "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 {" HANDSPUN_FIRST_32 "," HANDSPUN_NEXT_32 \
+  "," HANDSPUN_LAST_32 "}, "
 
 constexpr int kGemmDepth = 16;  // of one instruction
 

@@ -1,11 +1,12 @@
 // JSON arrays, JSONL and tables, and the text in their records: any bytes are refused, or read within their bounds, and
 // the records do not depend on the size of the blocks.
 // sources: data/records/records.cpp data/records/json.cpp data/records/csv*.cpp data/records/record_text.cpp
-// sources: data/byte_stream.cpp data/encoding.cpp tokenizer/split.cpp base/log.cpp base/text.cpp
+// sources: data/records/conversation.cpp data/byte_stream.cpp data/encoding.cpp tokenizer/split.cpp base/log.cpp base/text.cpp
 // seeds: tests/fuzz/seeds/text.jsonl tests/fuzz/seeds/records.*
 #include <cassert>
 
 #include "base/error.h"
+#include "data/records/conversation.h"
 #include "data/records/csv.h"
 #include "data/records/json.h"
 #include "data/records/record_text.h"
@@ -30,7 +31,8 @@ std::vector<std::string> texts_of(const std::string& bytes, Open open, const Dat
       if (entry.is_bad) continue;
       const RecordText record = reader.read(block[entry]);
       assert(record.is_object || !record.problem.empty());
-      assert(open != open_table || record.problem.empty());  // a row always becomes good JSON
+      // A row always becomes good JSON. Only a cell that should hold a conversation can be wrong.
+      assert(open != open_table || record.problem.empty() || read_conversation(block[entry]).has_fields);
       if (record.problem.empty()) texts.push_back(record.text);
     }
   }

@@ -1,5 +1,5 @@
 // Shards, other tools' token files and prepared.json: any bytes are refused, or read within their bounds.
-// sources: data/shard.cpp data/token_file.cpp data/prepared.cpp data/warnings.cpp
+// sources: data/shard.cpp data/token_file.cpp data/prepared.cpp data/warnings.cpp data/truncation.cpp
 // sources: tokenizer/*.cpp tokenizer/jinja/*.cpp base/*.cpp
 // seeds: tests/fixtures/prepared-v1/*.tokens tests/fixtures/prepared-v*/prepared.json
 #include <algorithm>

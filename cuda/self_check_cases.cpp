@@ -38,6 +38,17 @@ ParameterState trained_matrix(Trial& t, int64_t rows, int64_t cols, Out variance
           .variance = variance};
 }
 
+void mlp_backward(Trial& t, int64_t rows, int64_t C, int64_t F) {
+  Variants& variants = dynamic_cast<CudaOps&>(t.ops).variants;
+  variants = variants.with_plain(kEpilogue);  // or a GEMM might take the activation away from the variant under test
+  const MlpLayer layer{.up = trained_layer(t, C, F),
+                       .down = trained_layer(t, F, C),
+                       .activation = Activation::gelu,
+                       .pre_activation = input(t, rows, F),
+                       .hidden = input(t, rows, F)};
+  t.ops.mlp_backward(input(t, rows, C), layer, input(t, rows, C), result(t, rows, C));
+}
+
 Fp8Matrix room_in_fp8(Trial& t, Fp8Format format, int64_t rows, int64_t cols) {
   Memory& memory = t.ops.memory();
   return {.format = format,
@@ -155,21 +166,27 @@ void try_linear_backward(Trial& t) {
 }
 
 // Both layers are square, so cuBLASLt has only two shapes to plan.
-void try_mlp_backward(Trial& t) {
-  Variants& variants = dynamic_cast<CudaOps&>(t.ops).variants;
-  variants = variants.with_plain(kEpilogue);  // or a GEMM might take the activation away from the variant under test
-  const MlpLayer layer{.up = trained_layer(t, O, O),
-                       .down = trained_layer(t, O, O),
-                       .activation = Activation::gelu,
-                       .pre_activation = input(t, N, O),
-                       .hidden = input(t, N, O)};
-  t.ops.mlp_backward(input(t, N, O), layer, input(t, N, O), result(t, N, O));
+void try_mlp_backward(Trial& t) { mlp_backward(t, N, /*C=*/O, /*F=*/O); }
+
+// Hopper's GEMM needs more: rows for both blocks of a pair, a second tile across, and a sum that refills a stage.
+constexpr int64_t kManyRows = 136, kManyInputs = 328, kManyOutputs = 200;
+
+void try_large_activation(Trial& t) {
+  const Epilogue epilogue{.bias = input(t, 1, kManyOutputs), .activated = result(t, kManyRows, kManyOutputs)};
+  t.ops.gemm({.a = input(t, kManyRows, kManyInputs),
+              .b = input(t, kManyOutputs, kManyInputs),
+              .c = result(t, kManyRows, kManyOutputs),
+              .transpose_b = true,
+              .epilogue = epilogue});
 }
 
+void try_large_mlp_backward(Trial& t) { mlp_backward(t, kManyRows, /*C=*/I, /*F=*/kManyOutputs); }
+
 void try_head_loss(Trial& t) {
-  constexpr int64_t V = 197, kPaddedV = 200;  // more than one tile across
-  const LinearWeights head{.w = input(t, kPaddedV, O), .dw = full_result(t, kPaddedV, O)};
-  t.ops.head_loss(input(t, N, O), head, t.random_ids(N, V), {.vocab = V}, full_result(t, N, 1), result(t, N, O));
+  constexpr int64_t V = kManyOutputs - 3;
+  const LinearWeights head{.w = input(t, kManyOutputs, O), .dw = full_result(t, kManyOutputs, O)};
+  t.ops.head_loss(input(t, kManyRows, O), head, t.random_ids(kManyRows, V), {.vocab = V}, full_result(t, kManyRows, 1),
+                  result(t, kManyRows, O));
 }
 
 void try_axpby_backward(Trial& t) {

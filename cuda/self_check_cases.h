@@ -18,6 +18,8 @@ void try_mlp(trial::Trial& t);
 void try_gelu_backward(trial::Trial& t);
 void try_linear_backward(trial::Trial& t);
 void try_mlp_backward(trial::Trial& t);
+void try_large_activation(trial::Trial& t);
+void try_large_mlp_backward(trial::Trial& t);
 void try_head_loss(trial::Trial& t);
 void try_axpby_backward(trial::Trial& t);
 void try_gated_embed(trial::Trial& t);

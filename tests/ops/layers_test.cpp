@@ -329,6 +329,15 @@ TEST_P(OpTest, HeadLossMatchesWhenTheModelIsFarWrong) {
   });
 }
 
+// Token 2 is not scored, so its NaN does no harm. That of token 3 must reach the check of the loss.
+TEST_P(OpTest, HeadLossPassesOnTheNanOfAScoredToken) {
+  check(Layout::dense, [](Trial& t) {
+    const In x = t.input(5, 8, t.act, [](int64_t n, int64_t c, double z) { return n / 2 == 1 && c == 0 ? NAN : z; });
+    const Out loss = t.output("loss", 5, 1, t.full, {.terms = 24, .roundings = 4, .exponent = 4});
+    t.ops.head_loss(x, {.w = t.input(16, 8, t.act, normal(0.3))}, targets_for(t, 5, 16), {.vocab = 16}, loss, {});
+  });
+}
+
 TEST_P(OpTest, LargeHeadLossMatchesAcrossChunks) {
   check(Layout::dense, [](Trial& t) { head_loss(t, 4200, 8, 128, {.vocab = 65, .cap = 15}, true); });
   check(Layout::dense, [](Trial& t) { head_loss(t, 9, 8, 2048, {.vocab = 2048}, true); });

@@ -159,8 +159,9 @@ struct alignas(1024) Tile {
     constexpr uint32_t kToNextPanel = kRows * kPacksInRow;
     constexpr uint64_t kToEightRowsDown = 8 * kPacksInRow;
     constexpr uint64_t kSwizzle128 = 1;
+    constexpr uint32_t kWithinBlock = 0x3FFFF;  // an address's higher bits name its block in the cluster
     const uint32_t offset = col / kPanelCols * kToNextPanel + row * kPacksInRow + col % kPanelCols / kPackWidth;
-    const uint32_t start = shared_address(this) / sizeof(Pack) + offset;  // before the swizzle
+    const uint32_t start = (shared_address(this) & kWithinBlock) / sizeof(Pack) + offset;  // before the swizzle
     return (start + (kToNextPanel << 16)) | kToEightRowsDown << 32 | kSwizzle128 << 62;
   }
 };

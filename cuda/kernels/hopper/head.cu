@@ -20,7 +20,7 @@ namespace {
 struct Head {
   In x, w;
   Loss loss;
-  Out target_logits;  // (N, 1), capped. Infinite for a token that is not scored, which makes its e zero
+  Out target_logits;  // (N, 1), capped. NaN if it is not finite
   Out rests;          // (N, tiles across): each tile's part of the rest
   Out factors;        // (N, 1): f over the count
   Out scaled_x;       // (N, C): x times that
@@ -42,11 +42,9 @@ __global__ void __launch_bounds__(kThreads) target_logits_kernel(Head head) {
   const int row = thread_index() / kWarp;
   if (row >= head.x.rows) return;
   const int target = head.target(row);
-  float logit = INFINITY;
-  if (target != kNoTarget) {
-    logit = capped<1>(warp_sum(head.part_of_logit(row, target, lane_index(), kWarp)), head.loss.cap).at[0];
-  }
-  if (lane_index() == 0) element<float>(head.target_logits, row, 0) = logit;
+  const float part = target == kNoTarget ? 0 : head.part_of_logit(row, target, lane_index(), kWarp);
+  const float logit = capped<1>(warp_sum(part), head.loss.cap).at[0];
+  if (lane_index() == 0) element<float>(head.target_logits, row, 0) = isfinite(logit) ? logit : NAN;
 }
 
 // The epilogue. Under a cap it writes e times the cap's slope, so that dz is still f times what is there.
@@ -66,13 +64,14 @@ struct Exponentiate {
 #pragma unroll
     for (int i = 0; i < LaneTile::kRows; ++i) {
       const int row = tile.row(i);
+      const int vocab = targets[i] == kNoTarget ? 0 : head.loss.vocab;  // with no target, the whole row is padding
       float rest = 0;
 #pragma unroll
       for (int panel = 0; panel < LaneTile::kPanels; ++panel) {
         const int col = tile.col(panel);
         const Values<kPackWidth> z = capped(unpack(tile.packs[panel][i]), kCapped ? head.loss.cap : 0);
         Values<kPackWidth> terms = (z * kLog2E - shifts[i]).template map<fast_exp2>();
-        terms = without(padded(terms, col, head.loss.vocab, 0), targets[i] - col);
+        terms = without(padded(terms, col, vocab, 0), targets[i] - col);
         rest += terms.sum();
         if (kCapped) terms = terms * slope_of_cap(z, head.loss.cap);
         tile.store(head.loss.logits, panel, i, terms);

@@ -38,6 +38,7 @@ bool activate_fits(const Gemm& gemm) {
   const Epilogue& steps = gemm.epilogue;
   if (!steps.activated || steps.residual || gemm.accumulate || gemm.alpha != 1) return false;
   if (gemm.transpose_a || !gemm.transpose_b) return false;
+  if (gemm.M() < kWarpRows) return false;  // as in writing text: most of each tile would be wasted
   return vectorizable(kPackWidth, {gemm.a, gemm.b, gemm.c, steps.bias, steps.activated});
 }
 

@@ -47,10 +47,12 @@ __device__ Shared& shared_memory_as() {
   return *static_cast<Shared*>(__cvta_shared_to_generic(same_in_warp(shared_address(bytes))));
 }
 
-// Together the warpgroups have the SM's 65,536 registers. These counts are for each thread, in multiples of 8.
+// Registers for each thread, in multiples of 8. All start with an equal share of the SM's 65,536. Consumers can take
+// only what the producer gives up, and would wait for ever for more.
 template <int kConsumers, int kForProducer>
 struct Registers {
-  static constexpr int kForConsumer = (65536 / kGroupThreads - kForProducer) / kConsumers / 8 * 8;
+  static constexpr int kAtStart = 65536 / kGroupThreads / (kConsumers + 1) / 8 * 8;
+  static constexpr int kForConsumer = kAtStart + (kAtStart - kForProducer) / kConsumers / 8 * 8;
 
   __device__ static void give_up() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kForProducer)); }
   __device__ static void take() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kForConsumer)); }

@@ -88,7 +88,7 @@ class Decoder {
     kernel_.cluster = function.cluster;
     kernel_.lines = {"an unknown line (compile with -lineinfo)"};
     kernel_.shared_arrays.resize(1);
-    shared_addresses_ = {kernel_.registers++};
+    kernel_.shared_addresses = {kernel_.registers++};
     Scope scope;
     for (const Declaration& parameter : function.parameters) {
       const u32 offset = place(kernel_.parameter_bytes, parameter.alignment, parameter.size);
@@ -99,9 +99,9 @@ class Decoder {
     kernel_.code.push_back({.flow = Flow::kExit, .line = line_});
 
     kernel_.shared_arrays[0].offset = place(kernel_.static_shared_bytes, dynamic_alignment_, 0);
-    for (u32 i = 0; i < shared_addresses_.size(); ++i) {
+    for (u32 i = 0; i < kernel_.shared_addresses.size(); ++i) {
       const u32 base = kernel_.has_products ? kReservedSharedBytes : (i + 1) << kSharedArrayShift;
-      kernel_.constants.emplace_back(shared_addresses_[i], base + kernel_.shared_arrays[i].offset);
+      kernel_.constants.emplace_back(kernel_.shared_addresses[i], base + kernel_.shared_arrays[i].offset);
     }
     std::string list;
     for (const auto& [statement, line] : refused_) list += "\n  " + statement + " at " + line;
@@ -195,14 +195,14 @@ class Decoder {
       return {constant(module_.address_of_variable(variable.name, device_)), Space::kGlobal};
     if (variable.size == 0) {
       dynamic_alignment_ = std::max(dynamic_alignment_, variable.alignment);
-      return {shared_addresses_[0], Space::kShared};
+      return {kernel_.shared_addresses[0], Space::kShared};
     }
     Symbol& array = shared_[variable.name];  // one array, however often its function is inlined
     if (!array.reg) {
       const u32 offset = place(kernel_.static_shared_bytes, variable.alignment, variable.size);
       kernel_.shared_arrays.push_back({offset, static_cast<u32>(variable.size)});
-      shared_addresses_.push_back(kernel_.registers++);
-      array = {shared_addresses_.back(), Space::kShared};
+      kernel_.shared_addresses.push_back(kernel_.registers++);
+      array = {kernel_.shared_addresses.back(), Space::kShared};
     }
     return array;
   }
@@ -394,7 +394,6 @@ class Decoder {
   std::vector<Scope> scopes_;
   std::map<u64, u32> constants_;
   std::map<Token, Symbol> shared_;
-  std::vector<u32> shared_addresses_;  // a register for each shared array
   u32 dynamic_alignment_ = 1, line_ = 0;
   std::map<std::array<u64, 3>, u32> line_at_;
   std::map<std::string, u32> line_numbers_;

@@ -21,6 +21,7 @@ void prepare(Warp& warp, const Launch& launch) {
   std::vector<Register>& r = warp.registers;
   r.resize(launch.kernel->registers);
   for (const auto& [reg, value] : launch.kernel->constants) r[reg].fill(value);
+  for (const u32 reg : launch.kernel->shared_addresses) r[reg].fill(warp.block->address_in(warp.rank, r[reg].low[0]));
   r[kWarpIndex].fill(first_thread_in_block(warp) / kLanes);
   r[kDynamicSharedSize].fill(launch.dynamic_shared_bytes);
   r[kRankInCluster].fill(warp.rank);

@@ -89,7 +89,8 @@ constexpr int kSharedArrayShift = 20;
 // its arrays follow each other, after the bytes that the driver keeps.
 constexpr u32 kReservedSharedBytes = 1024;
 
-// The top bits of a shared address are 0 for the thread's own block. mapa sets them to a block's rank, plus 1.
+// In a cluster, the top bits of a shared address are its block's rank, plus 1. As on a card, that goes for the thread's
+// own block too, so they must be masked out of a wgmma's descriptor. With none, an address is in the own block.
 constexpr int kRankShift = 28;
 
 struct Extent {
@@ -104,6 +105,7 @@ struct Kernel {
   u32 registers = kFixedRegisters;
   std::vector<std::pair<u32, u64>> constants;  // register, value
   std::vector<Extent> parameters, shared_arrays;
+  std::vector<u32> shared_addresses;  // a register for each shared array
   u32 parameter_bytes = 0, static_shared_bytes = 0, local_bytes = 0;
   u64 max_threads = 0, min_blocks = 1;
   std::array<u32, 3> cluster;

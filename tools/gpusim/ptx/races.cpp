@@ -113,7 +113,7 @@ u8* Block::reach_shared(const Access& access, int lane, u32 address, u32 size, c
 }
 
 void Block::land(const Warp& warp, const AsyncCopy& copy) {
-  const u32 within = kernel.has_products ? copy.address - kReservedSharedBytes : copy.address & kSharedOffsetMask;
+  const u32 within = (copy.address & kSharedOffsetMask) - (kernel.has_products ? kReservedSharedBytes : 0);
   const u32 offset = warp.rank * shared_stride + within;
   for (Cell& cell : shared_pages_[offset / kPage].cover(offset % kPage, copy.size))
     cell.writer = {.time = now, .thread = warp.first_thread + copy.lane, .line = copy.line};

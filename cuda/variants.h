@@ -46,12 +46,12 @@ constexpr Family kPointwise{.name = "pointwise"};
 constexpr Family kOptimizer{.name = "optimizer"};
 constexpr Family kAxpbyBackward{.name = "axpby_backward", .fused = true};
 constexpr Family kGatedEmbed{.name = "gated_embed", .fused = true};
-constexpr Family kToFp8{.name = "to_fp8", .fp8 = true};
+constexpr Family kToFp8{.name = "to_fp8", .fused = false, .fp8 = true};
 constexpr Family kFusedFp8{.name = "fused_fp8", .fused = true, .fp8 = true};
 struct VectorizedKernels {};
 
 // This needs none either: fp8_gemm.cpp asks cuBLASLt, which alone can tell what fits.
-constexpr Family kFp8Matmul{.name = "fp8_matmul", .fp8 = true};
+constexpr Family kFp8Matmul{.name = "fp8_matmul", .fused = false, .fp8 = true};
 
 constexpr Family kMatmul{.name = "matmul"};
 struct MatmulKernels {

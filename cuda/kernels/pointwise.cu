@@ -85,15 +85,16 @@ bool has_bias(const MlpLayer& layer, In /*dy*/) { return static_cast<bool>(layer
 
 void mlp_backward_summing_bias(CudaOps& ops, In x, const MlpLayer& layer, In dy, Out dx) {
   // If a GEMM can do the activation's backward pass, there is no such kernel to tune. `hidden` has the shape of dpre.
-  const Epilogue backward{.activation = layer.activation, .pre_activation = layer.pre_activation};
-  const Gemm through_down{.a = dy, .b = layer.down.w, .c = layer.hidden, .epilogue = backward};
+  Gemm through_down{.a = dy, .b = layer.down.w, .c = layer.hidden};
+  through_down.epilogue.activation = layer.activation;
+  through_down.epilogue.pre_activation = layer.pre_activation;
   if (ops.variants.choose<EpilogueKernels>(through_down) != nullptr)
     return ops.DefaultOps::mlp_backward(x, layer, dy, dx);
 
   const Scratch dpre = ops.scratch_like(layer.pre_activation);
   ops.linear_backward(layer.hidden, layer.down, dy, dpre);  // so far it is dL/dhidden
   activate_backward_and_sum(ops, layer.activation, layer.pre_activation, dpre, layer.up.dbias);
-  ops.linear_backward(x, {.w = layer.up.w, .dw = layer.up.dw}, dpre, dx);
+  ops.linear_backward(x, {.w = layer.up.w, .bias = {}, .dw = layer.up.dw}, dpre, dx);
 }
 
 }  // namespace

@@ -53,7 +53,8 @@ def test_cuda_12_builds_and_passes_the_device_tests():
     options = [f"-DCMAKE_CUDA_COMPILER={toolkit}/bin/nvcc", f"-DCMAKE_CUDA_HOST_COMPILER={shutil.which('g++')}"]
     assert "Building with CUDA 12." in run("cmake", "-S", ROOT, "-B", build, "-G", "Ninja", *options)
     run("cmake", "--build", build, "--parallel", os.cpu_count(), "--target", "cuda_test", "gpusim")
-    run("ctest", "--test-dir", build, "--output-on-failure", "--no-tests=error", "-R", "cuda_device|cuda_ops_bf16")
+    suites = "cuda_device|cuda_ops_bf16|wgmma"
+    run("ctest", "--test-dir", build, "--output-on-failure", "--no-tests=error", "-R", suites)
 
 
 def test_the_bundle_is_small_and_runs_elsewhere_with_its_own_libraries(tmp_path):

@@ -110,7 +110,7 @@ void mlp_backward(CudaOps& ops, In x, const MlpLayer& layer, In dy, Out dx) {
     if (dbias) finish_column_sums(ops.stream(), partials, {dbias});
   });
   ops.gemm(weight_gradient_gemm(layer.hidden, layer.down, dy));
-  ops.linear_backward(x, {.w = layer.up.w, .dw = layer.up.dw}, dpre, dx);
+  ops.linear_backward(x, {.w = layer.up.w, .bias = {}, .dw = layer.up.dw}, dpre, dx);
 }
 
 }  // namespace

@@ -87,7 +87,7 @@ struct Tile {
 #pragma unroll
     for (int base_row = 0; base_row < kRows; base_row += kRowsAtOnce) {
       const bool inside = head.has(first + base_row + row, kPackWidth * index);
-      const int bytes = inside ? 16 : 0;
+      [[maybe_unused]] const int bytes = inside ? 16 : 0;  // unused before sm_80
       HANDSPUN_SM80_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(base_row, 0, row, index)),
                         "l"(inside ? source : head.data), "r"(bytes)
                         : "memory");

@@ -199,6 +199,7 @@ def test_gpu_check_passes_in_simulation_and_claims_no_speed(tmp_path):
     assert "ok      NCCL with --ranks 2" in result or not (BUILD / "gpusim" / "libnccl.so.2").exists()
     assert "ok      the GPU follows the CPU's losses" in result
     assert "ok      the GPU with gelu_in_gemm follows the CPU's losses" in result
+    assert "ok      gelu_in_gemm gives the defaults' gradient norm" in result
     assert "ok      gelu_in_gemm, off by default" in result and "ok      two_streams, on by default" in result
     assert "ok      the GPU in fp8 follows the CPU's losses" in result and "ok      a step in fp8" in result
     assert "ok      its last losses average" in result and "so 0 run in bf16" in done.stdout

@@ -1,8 +1,9 @@
 // JSON arrays, JSONL and tables, and the text in their records: any bytes are refused, or read within their bounds, and
 // the records do not depend on the size of the blocks.
 // sources: data/records/records.cpp data/records/json.cpp data/records/csv*.cpp data/records/record_text.cpp
-// sources: data/records/conversation.cpp data/byte_stream.cpp data/encoding.cpp tokenizer/split.cpp base/log.cpp
-// base/text.cpp seeds: tests/fuzz/seeds/text.jsonl tests/fuzz/seeds/records.*
+// sources: data/records/conversation.cpp data/byte_stream.cpp data/encoding.cpp
+// sources: tokenizer/split.cpp base/log.cpp base/text.cpp
+// seeds: tests/fuzz/seeds/text.jsonl tests/fuzz/seeds/records.*
 #include <cassert>
 
 #include "base/error.h"

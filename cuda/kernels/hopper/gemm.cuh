@@ -26,9 +26,9 @@ struct Factors {
   int M, N, K;
   CUtensorMap a{}, b{};
 
-  __host__ __device__ int pairs_down() const { return (M + kPair * kTileRows - 1) / (kPair * kTileRows); }
-  __host__ __device__ int tiles_across() const { return (N + kTileCols - 1) / kTileCols; }
-  __device__ int steps() const { return (K + kStageDepth - 1) / kStageDepth; }
+  __host__ __device__ int pairs_down() const { return ceil_div(M, kPair * kTileRows); }
+  __host__ __device__ int tiles_across() const { return ceil_div(N, kTileCols); }
+  __device__ int steps() const { return ceil_div(K, kStageDepth); }
 };
 
 template <bool kTransposeB>

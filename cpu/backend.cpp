@@ -57,7 +57,7 @@ bool has_bf16() {
 #endif
 }
 
-// The build's table, in which gemm_amx is set only if it is to be used.
+// The build's table, in which gemm_amx and gemv_int16 are set only if they are to be used.
 Kernels kernels_for(const Isa& isa, const CpuOptions& options) {
   Kernels kernels = *isa.kernels;
   if (options.amx_stand_in) {
@@ -67,6 +67,7 @@ Kernels kernels_for(const Isa& isa, const CpuOptions& options) {
   } else {
     kernels.gemm_amx = nullptr;
   }
+  if (!options.int16) kernels.gemv_int16 = nullptr;
   return kernels;
 }
 

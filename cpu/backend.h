@@ -18,6 +18,7 @@ struct CpuOptions {
   bool bf16 = false;            // GEMMs round their operands; an ISA other than avx512 imitates that
   bool one_of_several = false;  // ranks, each of which has its own activations
   bool fp8 = false;             // training imitates fp8's rounding in the blocks' linear layers
+  bool int16 = false;           // a GEMV with int8 weights rounds its inputs, and multiplies integers
 
   // For tests and benchmarks.
   bool amx_stand_in = false;                       // with bf16: the AMX kernel, on plain C++. Not in the avx2 build

@@ -34,7 +34,7 @@ int64_t floats_in_a_block() {
 
 // ---- Planning.
 
-enum class GemmKernel : uint8_t { gemv, fp32, bf16, amx };
+enum class GemmKernel : uint8_t { gemv, gemv_int16, fp32, bf16, amx };
 
 // What a plan must know of the core that will run each piece.
 struct Core {
@@ -70,7 +70,7 @@ class Planner {
     const GemmKernel kernel = kernel_for(gemm);
     const bool rounds_b = kernel != GemmKernel::fp32 && gemm.b.dtype == DType::f32;
     if (gemm.M() <= (rounds_b ? kMaxGemvRowsInBf16 : kMaxGemvRows) && gemm.transpose_b && !gemm.transpose_a) {
-      const int64_t width = std::min(round_up(ceil_div(4 * Grid::kElements, K), 16), kMaxGemvCols);
+      const int64_t width = gemv_width(N, K);
       return {.gemm = &gemm, .kernel = GemmKernel::gemv, .grid = {.rows = M, .cols = N, .height = M, .width = width}};
     }
 
@@ -89,6 +89,13 @@ class Planner {
   double time() const { return time_; }
 
  private:
+  // Long pieces make long streams from memory. They are shorter where a thread would not get four.
+  int64_t gemv_width(int64_t N, int64_t K) const {
+    const int64_t shortest = ceil_div(4 * Grid::kElements, K);
+    const int64_t width = std::clamp(ceil_div(N, 4 * threads_), shortest, 4 * shortest);
+    return std::min(round_up(width, 16), kMaxGemvCols);
+  }
+
   // So that the blocks of a sum of K terms are about equal.
   static int64_t even_depth(int64_t K, int64_t max_depth, int64_t multiple) {
     const int64_t blocks = ceil_div(K, max_depth);
@@ -174,6 +181,10 @@ Stages plan_stages(const Gemm* shorter, const Gemm& taller, Core core, int team_
   return stages;
 }
 
+bool may_round_to_int16(const Gemm& gemm) {
+  return gemm.b.dtype == DType::i8 && gemm.compute == ComputeType::usual && gemm.batch == 1;
+}
+
 // ---- Epilogues.
 
 struct SplitGemm {
@@ -217,7 +228,12 @@ void CpuOps::run_gemms(const Gemm& first, const Gemm* second) {
                   .bf16 = bf16_,
                   .bf16_terms_per_float = kernels_.bf16_terms_per_float,
                   .amx = kernels_.gemm_amx != nullptr};
-  const Stages stages = plan_stages(shorter, *taller, core, team_.size());
+  Stages stages = plan_stages(shorter, *taller, core, team_.size());
+  if (!second && stages[2].kernel == GemmKernel::gemv && may_round_to_int16(first) && kernels_.gemv_int16) {
+    int16_inputs_.resize(first.M() * ceil_div(first.K(), kInt8Block));
+    kernels_.round_to_int16(first.a, int16_inputs_.data());
+    stages[2].kernel = GemmKernel::gemv_int16;
+  }
 
   const Team::Stages tasks{stages[0].tasks(), stages[1].tasks(), stages[2].tasks()};
   team_.run_stages(tasks, [&](int stage_number, int64_t task, int thread) {
@@ -228,6 +244,7 @@ void CpuOps::run_gemms(const Gemm& first, const Gemm* second) {
     float* workspace = workspaces_.row<float>(thread);
     switch (stage.kernel) {
       case GemmKernel::gemv: return kernels_.gemv(gemm, piece.cols);
+      case GemmKernel::gemv_int16: return kernels_.gemv_int16(gemm, int16_inputs_.data(), piece.cols);
       case GemmKernel::fp32: return kernels_.gemm(gemm, rows, piece.cols, stage.depth, workspace);
       case GemmKernel::bf16: return kernels_.gemm_bf16(gemm, rows, piece.cols, stage.depth, workspace);
       case GemmKernel::amx: return kernels_.gemm_amx(gemm, rows, piece.cols, stage.depth, workspace);

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <numeric>
 #include <optional>
+#include <vector>
 
 #include "cpu/grid.h"
 #include "cpu/host_device.h"
@@ -230,6 +231,7 @@ class CpuOps : public DefaultOps {
   Memory own_memory_{allocator_};
   int64_t block_floats_;  // how much of a GEMM's b fits in a core's L2 cache
   Out workspaces_;
+  std::vector<Int16Block> int16_inputs_;  // of the GEMV that is running
 };
 
 // The ladder's lowest rungs: each GEMM is three loops in fp32.

@@ -18,28 +18,24 @@ constexpr int kGemvInputs = kRegisters / 8;
 struct GemvRows {
   Range range;
   int64_t spacing;
+  int64_t ahead = 0;  // how many rows further on those of a later tile lie
 
   int64_t operator[](int r) const { return min(range.begin + r * spacing, range.end - 1); }
 };
 
-template <class Stored>
-constexpr bool kHasScales = std::is_same_v<Stored, int8_t>;
-
 // The hardware's prefetcher follows long streams, and a row of weights is short. So a tile takes one row from each
-// quarter of the piece, and the next tile the rows that follow those in memory. But an int8 row's scales lie at its
-// end, and reading them early defeats that. Its tiles take neighbouring rows, behind one stream of prefetches.
-template <class Stored>
-GemvRows rows_of_tile(int64_t tile, int64_t tiles, int64_t rows) {
-  if constexpr (kHasScales<Stored>) return {.range = {tile * kGemvOutputs, rows}, .spacing = 1};
-  return {.range = {tile, rows}, .spacing = tiles};
+// quarter of the piece, and the next tile the rows that follow those in memory. After its last tile, a thread most
+// likely goes on to the next piece.
+inline GemvRows rows_of_tile(int64_t tile, int64_t tiles, int64_t rows, int64_t tiles_ahead) {
+  const int64_t to_next_piece = tile + tiles_ahead < tiles ? 0 : rows - tiles;
+  return {.range = {tile, rows}, .spacing = tiles, .ahead = tiles_ahead + to_next_piece};
 }
 
-// Asks for as many bytes as a tile reads for one block of each of its rows, well past the tile's end.
-INLINED inline void prefetch_int8_rows(const int8_t* first_row, int64_t stride, int64_t block) {
-  constexpr int64_t kBytes = kGemvOutputs * int8_stride(kInt8Block);
-  constexpr int64_t kBytesAhead = 5120;
-  const int64_t start = kGemvOutputs * stride + kBytesAhead + block * kBytes;
-  UNROLLED for (int i = 0; i < kBytes; i += kCacheLine * sizeof(float)) prefetch<Cache::l2>(first_row, start + i);
+// An int8 row's scales lie at its end, and reading them early defeats that prefetcher. So with each block, a tile asks
+// for as many bytes of a later tile's rows.
+constexpr int64_t kInt8BytesAhead = 1024;
+INLINED inline void prefetch_int8_block(WeightRow<int8_t> w_row, int64_t bytes_ahead, int64_t block) {
+  prefetch(w_row.numbers, bytes_ahead + block * int8_stride(kInt8Block));
 }
 
 // sums[rows[r]] = the sum of the lanes of v[r]. Each round halves the lanes that are left of each v[r]. After two, one
@@ -75,7 +71,9 @@ INLINED inline void gemv_tile(In x, In w, GemvRows rows, Out sums) {
   };
   const int64_t whole_blocks = w.cols / kInt8Block;
   for (int64_t block = 0; block < whole_blocks; ++block) {
-    if constexpr (kHasScales<Stored>) prefetch_int8_rows(w_rows[0].numbers, w.stride, block);
+    if constexpr (std::is_same_v<Stored, int8_t>) {
+      UNROLLED for (const auto& w_row : w_rows) prefetch_int8_block(w_row, rows.ahead * w.stride, block);
+    }
     UNROLLED for (int k = 0; k < kInt8Block; k += kLanes) {
       const WholeVector at{block * kInt8Block + k};
       UNROLLED for (int r = 0; r < kGemvOutputs; ++r) add_products(at, r, w_rows[r].load(block, k));
@@ -103,32 +101,36 @@ inline void dot_rows(In x, In w, float* out) {
 
 // sums = x·w[w_rows]ᵀ. A tile's rows stay in cache for all the inputs.
 // x and w come by reference: to pass copies would wait for the caller's last store, whose line another core may hold.
-template <class Stored, int kInputs>
+template <class Stored, int kInputs, auto kTile = gemv_tile<Stored, kInputs>>
 __attribute__((noinline)) void gemv_tiles(const In& x, const In& w, Range w_rows, float* sums) {
   const int64_t M = kInputs == 1 ? 1 : x.rows;  // so that the compiler knows
   const int64_t count = length(w_rows);
   const In piece{stored_row<const Stored>(w, w_rows.begin), w.dtype, count, w.cols, w.stride};
   const Out all_sums = matrix(sums, M, count);
   const int64_t tiles = ceil_div(count, kGemvOutputs);
+  const int64_t tiles_ahead = ceil_div(kInt8BytesAhead, w.stride);
   for (int64_t tile = 0; tile < tiles; ++tile) {
-    const GemvRows rows = rows_of_tile<Stored>(tile, tiles, count);
+    const GemvRows rows = rows_of_tile(tile, tiles, count, tiles_ahead);
     for (int64_t top = 0; top < M; top += kInputs) {
       const Range inputs{top, M};
-      gemv_tile<Stored, kInputs>(slice_rows(x, inputs), piece, rows, slice_rows(all_sums, inputs));
+      kTile(slice_rows(x, inputs), piece, rows, slice_rows(all_sums, inputs));
     }
   }
 }
 
-// c = a·bᵀ, and the epilogue.
-inline void gemv(const Gemm& gemm, Range cols) {
+// c[:, cols] = a·b[cols]ᵀ, and the epilogue. multiply(inputs of a tile, sums) leaves the products in sums (M, cols).
+template <class Multiply>
+INLINED inline void gemv_with(const Gemm& gemm, Range cols, Multiply multiply) {
   const int64_t M = gemm.c.rows;
   if (M > kMaxGemvRows || length(cols) > kMaxGemvCols) __builtin_trap();
-  float sums[kMaxGemvRows * kMaxGemvCols];  // (M, cols)
-  with_stored_type(gemm.b.dtype, [&]<class Stored>(Stored) {
-    if (M == 1) return gemv_tiles<Stored, 1>(gemm.a, gemm.b, cols, sums);
-    if (M == 2) return gemv_tiles<Stored, 2>(gemm.a, gemm.b, cols, sums);
-    gemv_tiles<Stored, kGemvInputs>(gemm.a, gemm.b, cols, sums);
-  });
+  float sums[kMaxGemvRows * kMaxGemvCols];
+  if (M == 1) {
+    multiply(std::integral_constant<int, 1>{}, sums);
+  } else if (M == 2) {
+    multiply(std::integral_constant<int, 2>{}, sums);
+  } else {
+    multiply(std::integral_constant<int, kGemvInputs>{}, sums);
+  }
 
   const float alpha = gemm.alpha;
   const float* bias = row(gemm.epilogue.bias, 0);
@@ -142,6 +144,13 @@ inline void gemv(const Gemm& gemm, Range cols) {
     });
   }
   if (present(gemm.epilogue.activated)) apply_activation(gemm, {0, M}, cols);
+}
+
+inline void gemv(const Gemm& gemm, Range cols) {
+  gemv_with(gemm, cols, [&](auto inputs, float* sums) {
+    with_stored_type(gemm.b.dtype,
+                     [&]<class Stored>(Stored) { gemv_tiles<Stored, inputs>(gemm.a, gemm.b, cols, sums); });
+  });
 }
 
 constexpr void list_gemv_kernels(Kernels& table) { table.gemv = gemv; }

@@ -8,6 +8,7 @@
 #include "cpu/kernels/gemm_amx.h"
 #include "cpu/kernels/gemm_bf16.h"
 #include "cpu/kernels/gemv.h"
+#include "cpu/kernels/gemv_int16.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/optimizer.h"
 #include "cpu/kernels/pointwise.h"
@@ -24,6 +25,7 @@ constexpr Kernels all_kernels() {
   list_gemm_amx_kernels(table);
   list_fp8_kernels(table);
   list_gemv_kernels(table);
+  list_gemv_int16_kernels(table);
   list_weight_kernels(table);
   list_attention_kernels(table);
   list_attention_backward_kernels(table);

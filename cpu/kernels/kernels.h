@@ -5,6 +5,7 @@
 #pragma once
 
 #include "model/ops/gemm.h"
+#include "model/ops/int8.h"
 
 namespace handspun {
 
@@ -23,6 +24,12 @@ static constexpr int64_t strip_room(int64_t depth) { return 2 * (depth + 16) * k
 // The most rows and columns of c in a piece of a GEMV. With more rows, packing saves more than it costs.
 constexpr int64_t kMaxGemvRows = 16;
 constexpr int64_t kMaxGemvCols = 256;
+
+// The inputs that meet one block of int8 weights, rounded.
+struct Int16Block {
+  int16_t numbers[kInt8Block];
+  float scale;
+};
 
 // AMX takes sums of a multiple of this many terms.
 constexpr int64_t kAmxTerms = 32;
@@ -98,6 +105,10 @@ struct Kernels {
 
   // gemv.h. Like `gemm`, for a·bᵀ, up to kMaxGemvRows × kMaxGemvCols.
   void (*gemv)(const Gemm& gemm, Range cols);
+
+  // gemv_int16.h. The same for an int8 b, once a has been rounded into blocks, row after row. The second may be null.
+  void (*round_to_int16)(In a, Int16Block* blocks);
+  void (*gemv_int16)(const Gemm& gemm, const Int16Block* a, Range cols);
 
   // weights.h. x, y and the tables have any of the three types. y (1, C) = table[id] + positions[position].
   void (*convert)(In x, Out y);

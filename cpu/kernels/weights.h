@@ -170,8 +170,9 @@ inline void round_row(const float* values, int64_t count, uint16_t* to) {
   }
 }
 
-// As quantise_row. As integers, the sizes of floats keep their order and a NaN is the largest.
-inline uint16_t quantise_block(const float* values, int8_t* numbers) {
+// The largest size in a block, in every lane. As integers, the sizes of floats keep their order and a NaN is the
+// largest.
+INLINED inline Vec largest_in_block(const float* values) {
   Ints sizes{};
   UNROLLED for (int i = 0; i < kInt8Block; i += kLanes) {
     sizes = max(sizes, reinterpret_cast<Ints>(bits_of(load(values + i)) & 0x7FFFFFFF));
@@ -181,13 +182,21 @@ inline uint16_t quantise_block(const float* values, int8_t* numbers) {
     largest = reinterpret_cast<Vec>(
         max(reinterpret_cast<Ints>(zip<0>(largest, largest)), reinterpret_cast<Ints>(zip<1>(largest, largest))));
   }
-  const uint16_t scale = round_to_bf16(largest / kInt8Largest)[0] >> 16;
-  const bool usable = __builtin_isnormal(widen(scale));
+  return largest;
+}
 
+// A vector of values / scale, to the nearest integers. They are 0 if the scale is 0, infinite or NaN.
+INLINED inline Halves whole_numbers(const float* values, float scale) {
   constexpr float kRound = 0x1.8p23F;  // adding this leaves the nearest integer in the lowest bits
+  const Vec rounded = __builtin_isnormal(scale) ? load(values) / scale + kRound : Vec{};
+  return __builtin_convertvector(bits_of(rounded), Halves);
+}
+
+// As quantise_row.
+inline uint16_t quantise_block(const float* values, int8_t* numbers) {
+  const uint16_t scale = round_to_bf16(largest_in_block(values) / kInt8Largest)[0] >> 16;
   UNROLLED for (int i = 0; i < kInt8Block; i += kLanes) {
-    const Vec rounded = usable ? load(values + i) / widen(scale) + kRound : Vec{};
-    const Halves halves = __builtin_convertvector(bits_of(rounded), Halves);  // in one step, GCC goes lane by lane
+    const Halves halves = whole_numbers(values + i, widen(scale));  // straight to bytes, GCC goes lane by lane
     const Bytes bytes = __builtin_convertvector(halves, Bytes);
     __builtin_memcpy(numbers + i, &bytes, sizeof(bytes));
   }

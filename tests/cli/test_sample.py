@@ -97,6 +97,17 @@ def test_narrow_weights_change_the_loss_a_little(talker, weights):
     assert 0 < abs(handspun_json(*score, "--weights", weights)["loss"] - handspun_json(*score)["loss"]) < 0.01
 
 
+def test_int8_weights_multiply_integers_unless_dtype_is_fp32(model, text):
+    score = ["eval", *model[1:], "--data", text, "--context", 8, "--batch", 1, "--eval-tokens", 64]
+
+    def change(weights):
+        flags = [*score, "--weights", weights]
+        return abs(handspun_json(*flags)["loss"] - handspun_json(*flags, "--dtype", "fp32")["loss"])
+
+    assert 0 < change("int8") < 1e-4
+    assert change("bf16") == 0
+
+
 # bf16 products would be imitated, and their rounding would sooner or later change a draw.
 def test_dtype_bf16_narrows_only_the_weights_where_the_processor_has_no_such_products(model):
     flags = [*model, "--isa", "portable", "--temperature", 2, "--tokens", 2000]

@@ -1,4 +1,5 @@
-// Making narrow weights, and what the op suite cannot ask of them: the same bits as their values in fp32 would give.
+// Making narrow weights, and what the op suite cannot ask of them: the same bits as their values in fp32 would give,
+// unless the inputs are rounded to int16.
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -123,8 +124,12 @@ TEST(NarrowWeights, GiveTheProductsOfTheirWidenedCopies) {
 
 TEST(NarrowWeights, ARowOfABatchGetsTheBitsThatItWouldAlone) {
   constexpr int64_t kRows = 15, I = 77, O = 21;
+  std::vector<std::unique_ptr<Device>> devices;
   for (const std::string& isa : usable_isas()) {
-    const auto device = make_cpu_device({.threads = 1, .isa = isa});
+    for (const bool int16 : {false, true})
+      devices.push_back(make_cpu_device({.threads = 1, .isa = isa, .int16 = int16}));
+  }
+  for (const auto& device : devices) {
     for (const DType dtype : {DType::f32, DType::bf16, DType::i8}) {
       const In x = holding(*device, normals(kRows * I, 1), I, DType::f32);
       const LinearWeights weights{.w = holding(*device, normals(O * I, 2), I, dtype)};
@@ -135,6 +140,72 @@ TEST(NarrowWeights, ARowOfABatchGetsTheBitsThatItWouldAlone) {
       expect_same_values(*device, together, alone);
     }
   }
+}
+
+// ---- Inputs that are rounded to int16.
+
+// x·wᵀ, with w in int8.
+std::vector<float> int8_product(const CpuOptions& options, const std::vector<float>& x, const std::vector<float>& w,
+                                int64_t K, ComputeType compute = ComputeType::usual) {
+  const auto device = make_cpu_device(options);
+  const In a = holding(*device, x, K, DType::f32);
+  const In b = holding(*device, w, K, DType::i8);
+  const Out c = device->memory().allocate("c", a.rows, b.rows, DType::f32);
+  device->ops().gemm({.a = a, .b = b, .c = c, .transpose_b = true, .compute = compute});
+  return download_values<float>(*device, c);
+}
+
+// Each block's largest is 32,767 times a power of two, so its step is that power, and each other input is a quarter of
+// a step past a whole number of them. Rounding must take off just that quarter.
+TEST(Int16Inputs, GiveTheProductOfTheNearestWholeSteps) {
+  const int64_t shapes[][3] = {{1, 1, 2}, {1, 300, 96}, {2, 35, 77}, {5, 9, 803}, {16, 21, 45}};
+  for (const auto& [M, N, K] : shapes) {
+    std::vector<float> rounded = normals(M * K, 1);
+    std::vector<float> x(M * K);
+    std::vector<float> w = normals(N * K, 2);
+    for (int64_t i = 0; i < M * K; ++i) {
+      const float step = std::ldexp(1, -((i / K + i % K / kInt8Block) % 3));
+      const bool is_largest = i % K % kInt8Block == 0;
+      rounded[i] = step * (is_largest ? -32767 : std::round(2 * rounded[i]));
+      x[i] = rounded[i] + (is_largest ? 0 : step / 4);
+    }
+    for (int64_t i = 0; i < N * K; ++i) w[i] *= i % K % kInt8Block != 0;  // or the largest would drown the rest
+
+    for (const std::string& isa : usable_isas()) {
+      SCOPED_TRACE(fmt::format("{}: {} x {} x {}", isa, M, N, K));
+      const std::vector<float> expected = int8_product({.threads = 1, .isa = isa}, rounded, w, K);
+      const std::vector<float> actual = int8_product({.threads = 2, .isa = isa, .int16 = true}, x, w, K);
+      for (int64_t i = 0; i < M * N; ++i) ASSERT_NEAR(actual[i], expected[i], K * 0x1p-21) << i;
+    }
+  }
+}
+
+TEST(Int16Inputs, TheLargestNumbersDoNotOverflow) {
+  constexpr int64_t K = 4 * kInt8Block;
+  for (const std::string& isa : usable_isas()) {
+    const std::vector<float> x(K, -32767), w(K, -127);
+    EXPECT_FLOAT_EQ(int8_product({.threads = 1, .isa = isa, .int16 = true}, x, w, K)[0], 32767.0 * 127 * K) << isa;
+  }
+}
+
+TEST(Int16Inputs, ZerosStayZeroAndDamageStaysInItsRow) {
+  constexpr int64_t K = kInt8Block + 3;
+  std::vector<float> x(3 * K, 0);
+  x[K + 1] = NAN;
+  x[3 * K - 1] = -INFINITY;
+  for (const std::string& isa : usable_isas()) {
+    const std::vector<float> y = int8_product({.threads = 1, .isa = isa, .int16 = true}, x, normals(K, 1), K);
+    EXPECT_EQ(y[0], 0) << isa;
+    EXPECT_TRUE(std::isnan(y[1]) && std::isnan(y[2])) << isa;
+  }
+}
+
+TEST(Int16Inputs, AnExactProductIsNotRounded) {
+  constexpr int64_t K = 77;
+  const std::vector<float> x = normals(K, 1), w = normals(9 * K, 2);
+  const std::vector<float> in_fp32 = int8_product({.threads = 1}, x, w, K);
+  EXPECT_EQ(int8_product({.threads = 1, .int16 = true}, x, w, K, ComputeType::exact), in_fp32);
+  EXPECT_NE(int8_product({.threads = 1, .int16 = true}, x, w, K), in_fp32);
 }
 
 }  // namespace

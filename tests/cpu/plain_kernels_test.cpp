@@ -9,6 +9,7 @@
 
 #define HANDSPUN_ISA in_test  // one more build of the kernels, of which only what is called here is compiled
 #include "cpu/kernels/attention_backward.h"
+#include "cpu/kernels/gemv_int16.h"
 
 namespace handspun::in_test {
 namespace {
@@ -192,6 +193,28 @@ TEST_F(PlainKernels, TiledAttentionStaysWithinItsWorkspace) {
       expect_close(workspace.slice_cols(floats, kGuardFloats), untouched.slice_cols(floats, kGuardFloats));
     }
   }
+}
+
+TEST_F(PlainKernels, Int16GemvMatchesThePlainDotProduct) {
+  constexpr int64_t M = 3, N = 21, K = 2 * kInt8Block + 13;
+  const Out a = random(M, K, 1);
+  row(a, 1)[5] = 3000;  // so that the rounding of its neighbours shows
+  const Out values = random(N, K, 2);
+  for (int64_t j = 0; j < N; ++j) row(values, j)[5] = 0;
+  std::vector<int8_t> stored(N * int8_stride(K));
+  const Out b{stored.data(), DType::i8, N, K, int8_stride(K)};
+  tuned().convert(values, b);
+
+  const Out expected = random(M, N, 3);
+  for (int64_t i = 0; i < M; ++i) {
+    for (int64_t j = 0; j < N; ++j)
+      row(expected, i)[j] = int16_dot_product_plain(row(a, i), WeightRow<int8_t>::of(b, j), K);
+  }
+  const Out actual = random(M, N, 4);
+  std::vector<Int16Block> rounded(M * ceil_div(K, kInt8Block));
+  tuned().round_to_int16(a, rounded.data());
+  tuned().gemv_int16({.a = a, .b = b, .c = actual, .transpose_b = true}, rounded.data(), {0, N});
+  expect_close(actual, expected);
 }
 
 }  // namespace

@@ -62,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--threads", type=int, required=True)
-    parser.add_argument("--dtype", default="fp32", help="of handspun's products, beside narrow weights")
+    parser.add_argument("--dtype", default="auto", help="of handspun's products, beside narrow weights")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--prompt", type=int, default=512, help="tokens")
     parser.add_argument("--rounds", type=int, default=3)

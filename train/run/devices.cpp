@@ -62,7 +62,8 @@ std::unique_ptr<Device> open_cpu(const DeviceConfig& config, const Placement& pl
                           .plain_gemm = config.plain_gemm,
                           .bf16 = config.dtype == ComputeDType::bf16 || config.dtype == ComputeDType::fp8,
                           .one_of_several = placement.cores > 0,
-                          .fp8 = config.dtype == ComputeDType::fp8});
+                          .fp8 = config.dtype == ComputeDType::fp8,
+                          .int16 = config.dtype != ComputeDType::fp32});
 }
 
 std::string describe_driver(const std::string& newest_cuda) {
@@ -171,7 +172,7 @@ std::unique_ptr<Device> open_device_for_inference(const DeviceConfig& config) {
 
 std::unique_ptr<Device> open_device_for_writing(DeviceConfig config) {
   if (config.dtype == ComputeDType::bf16 && !has_fast_bf16(config.isa) && count_gpus(config) == 0) {
-    config.dtype = ComputeDType::fp32;
+    config.dtype = ComputeDType::automatic;
   }
   return open_device_for_inference(config);
 }

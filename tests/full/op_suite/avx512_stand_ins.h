@@ -1,4 +1,4 @@
-// Plain C++ for the three AVX-512 instructions that the kernels use and LLVM cannot rebuild from narrower ones.
+// Plain C++ for the four AVX-512 instructions that the kernels use and LLVM cannot rebuild from narrower ones.
 // test_other_processors.py puts this before the kernels' source.
 #pragma once
 
@@ -45,8 +45,17 @@ inline __m512i permute_halves(uint32_t mask, __m512i from, __m512i x) {
   return reinterpret_cast<__m512i>(permuted);
 }
 
+// VPMADDWD
+inline __m512i multiply_pairs(__m512i a, __m512i b) {
+  using Shorts = int16_t __attribute__((vector_size(64)));
+  Words sums{};
+  for (int i = 0; i < 32; ++i) sums[i / 2] += reinterpret_cast<Shorts>(a)[i] * reinterpret_cast<Shorts>(b)[i];
+  return reinterpret_cast<__m512i>(sums);
+}
+
 }  // namespace handspun::avx512::stand_in
 
 #define _mm512_cvtne2ps_pbh stand_in::convert_two
 #define _mm512_dpbf16_ps stand_in::add_dot_products
+#define _mm512_madd_epi16 stand_in::multiply_pairs
 #define _mm512_maskz_permutexvar_epi16 stand_in::permute_halves

@@ -1,5 +1,5 @@
 // How attention is shared among the threads: by heads, and where those are too few, by runs of queries or keys.
-// cpu/kernels/attention.h computes each piece.
+// cpu/kernels/attention*.h compute each piece.
 #include "cpu/backend_ops.h"
 
 namespace handspun {
@@ -38,6 +38,9 @@ struct Heads {
 // prefetches them. Past it they would push that head's own out of the cache.
 constexpr int64_t kShortContext = 256;
 
+// For one query, a piece has this many keys. That shapes the rounding, so it is the same for any number of threads.
+constexpr int64_t kKeysInARun = 64;
+
 // A row of T positions for each head, cut at multiples of `tile` into about four pieces for each thread.
 Grid runs_of_positions(int64_t heads, int64_t T, int64_t tile, int threads) {
   const int64_t cuts = threads == 1 ? 1 : ceil_div(4 * threads, std::max<int64_t>(heads, 1));
@@ -64,15 +67,52 @@ void FusedCpuOps::qk_norm_rope_backward(In x, In rotations, const QkNorm& qk_nor
   if (qk_norm.dgains) column_sum(partial_sums, qk_norm.dgains);
 }
 
+// Of one sequence. No backward pass follows, so nothing is saved.
+void FusedCpuOps::attention_of_one_query(In q, In k, In v, AttentionOptions options, Out y, Out workspaces) {
+  const int64_t H = options.heads;
+  const int64_t D = q.cols / H;
+  const int64_t visible = options.window > 0 ? std::min(k.rows, options.window + 1) : k.rows;
+  const In keys = k.slice_rows(k.rows - visible, visible);
+  const In values = v.slice_rows(k.rows - visible, visible);
+  const Grid runs{.rows = visible, .cols = k.cols, .height = kKeysInARun, .width = k.cols};
+  const Scratch y_of_runs = scratch(runs.size(), q.cols, DType::f32);
+  const Scratch log_sum_exps = scratch(runs.size(), H, DType::f32);
+  if (dry_run()) return;
+
+  team_.run(runs.size(), [&](int64_t run, int thread) {
+    kernels_.attend_to_run(q, runs[run].of(keys), runs[run].of(values), y_of_runs.slice_rows(run, 1),
+                           log_sum_exps.slice_rows(run, 1), workspaces.row<float>(thread));
+  });
+
+  const Grid heads{.rows = H, .cols = 1, .height = ceil_div(Grid::kElements, runs.size() * D), .width = 1};
+  team_.run(heads.size(), [&](int64_t number, int thread) {
+    const Range own = heads[number].rows;
+    for (int64_t head = own.begin; head < own.end; ++head) {
+      kernels_.join_runs(y_of_runs.slice_cols(head * D, D), log_sum_exps.slice_cols(head, 1), y.slice_cols(head * D, D),
+                         workspaces.row<float>(thread));
+    }
+  });
+}
+
 // `saved` (B·H, Q) keeps each query's log-sum-exp.
 void FusedCpuOps::attention(In q, In k, In v, AttentionOptions options, Out y, Out saved) {
   const int64_t Q = q.rows / options.sequences;
   const int64_t K = k.rows / options.sequences;
   const int64_t D = q.cols / options.heads;
-  const Heads heads{.q = q, .k = k, .v = v, .options = options, .bf16 = bf16_};
-  const Scratch workspaces = scratch(team_.size(), kernels_.attention_workspace(K, D, bf16_), DType::f32);
+
+  // Enough for either way, because a text's first token takes the tiles and its later ones do not.
+  const int64_t room = std::max(kernels_.attention_workspace(K, D, bf16_), options.heads * kKeysInARun);
+  const Scratch workspaces = scratch(team_.size(), room, DType::f32);
+  if (Q == 1 && K > 1) {
+    for (int64_t b = 0; b < options.sequences; ++b) {
+      attention_of_one_query(q.slice_rows(b, 1), k.slice_rows(b * K, K), v.slice_rows(b * K, K), options,
+                             y.slice_rows(b, 1), workspaces);
+    }
+    return;
+  }
   if (dry_run()) return;
 
+  const Heads heads{.q = q, .k = k, .v = v, .options = options, .bf16 = bf16_};
   const Grid grid = runs_of_positions(heads.count(), Q, kQueryTile, team_.size());
   const bool prefetches = grid.width >= Q && K <= kShortContext;
   team_.run(grid.size(), [&](int64_t task, int thread) {

@@ -266,6 +266,9 @@ class FusedCpuOps final : public CpuOps {
     return kernels_.draw_token(logits, options.temperature, uniform);
   }
 
+  // backend_attention.cpp
+  void attention_of_one_query(In q, In k, In v, AttentionOptions options, Out y, Out workspaces);
+
   // backend_optimizers.cpp
   void orthogonalise(Out x, int64_t count) override;
   void orthogonalise_one(Out x);

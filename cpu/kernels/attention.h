@@ -2,7 +2,6 @@
 // First one key at a time, then in tiles, as in FlashAttention (Dao and others, 2022).
 #pragma once
 
-#include "cpu/kernels/gemv.h"
 #include "cpu/kernels/small_gemm.h"
 #include "cpu/kernels/softmax.h"
 
@@ -199,25 +198,6 @@ inline void divide_columns(Out x, const float* divisors) {
   }
 }
 
-// Sampling has one query, which would leave all lanes but one idle. Here the lanes go along the head instead.
-inline void attention_of_one_query(const AttentionHead& head, Out y, float* weights) {
-  const Range keys = visible_keys(head, {0, 1});
-  const In v = slice_rows(head.v, keys);
-  const int64_t D = v.cols;
-  dot_rows(head.q, slice_rows(head.k, keys), weights);
-  softmax_row(weights, length(keys), 1 / __builtin_sqrtf(D));
-  fill(y, 0);
-  float* output = row(y, 0);
-  for (int64_t j = 0; j < v.rows; ++j) {
-    const float* value = row(v, j);
-    const float weight = weights[j];
-    for_each_vector(D, [&](auto at) {
-      prefetch(value, 8 * v.stride + at.index);
-      at.store(output, at.load(output) + weight * at.load(value));
-    });
-  }
-}
-
 // Each tile of queries asks for the same rows of the next head's k and v, and the last for its first queries too.
 inline void prefetch_next_head(const AttentionHead& next, Range queries, SmallGemm& gemm) {
   if (queries.end == next.q.rows) gemm.prefetch_later(first_tile_of(next.q));
@@ -226,7 +206,6 @@ inline void prefetch_next_head(const AttentionHead& next, Range queries, SmallGe
 }
 
 inline void attention(const AttentionHead& head, Range all_queries, Out y, Out log_sum_exp, float* workspace) {
-  if (head.k.rows > 1 && head.q.rows == 1) return attention_of_one_query(head, y, workspace);
   const int64_t D = head.q.cols;
   const Range all_keys = to_even_bounds(visible_keys(head, all_queries));
   Workspace space(workspace, head.bf16);

@@ -20,13 +20,14 @@ struct GemvRows {
   int64_t spacing;
   int64_t ahead = 0;  // how many rows further on those of a later tile lie
 
+  bool has(int r) const { return range.begin + r * spacing < range.end; }  // and is no stand-in
   int64_t operator[](int r) const { return min(range.begin + r * spacing, range.end - 1); }
 };
 
 // The hardware's prefetcher follows long streams, and a row of weights is short. So a tile takes one row from each
 // quarter of the piece, and the next tile the rows that follow those in memory. After its last tile, a thread most
 // likely goes on to the next piece.
-inline GemvRows rows_of_tile(int64_t tile, int64_t tiles, int64_t rows, int64_t tiles_ahead) {
+inline GemvRows rows_of_tile(int64_t tile, int64_t tiles, int64_t rows, int64_t tiles_ahead = 0) {
   const int64_t to_next_piece = tile + tiles_ahead < tiles ? 0 : rows - tiles;
   return {.range = {tile, rows}, .spacing = tiles, .ahead = tiles_ahead + to_next_piece};
 }
@@ -88,18 +89,7 @@ INLINED inline void gemv_tile(In x, In w, GemvRows rows, Out sums) {
 
 // ---- Many tiles.
 
-// out[j] = x · w[j], for each row j of w. x is (1, K). They are a head's keys, which lie too far apart for a stream.
-inline void dot_rows(In x, In w, float* out) {
-  constexpr int64_t kRowsAhead = 2 * kGemvOutputs;
-  for (int64_t j = 0; j < w.rows; j += kGemvOutputs) {
-    for (int64_t k = 0; k < w.cols; k += kCacheLine) {
-      UNROLLED for (int r = 0; r < kGemvOutputs; ++r) prefetch(row(w, j), (kRowsAhead + r) * w.stride + k);
-    }
-    gemv_tile<float, 1>(x, w, {.range = {j, w.rows}, .spacing = 1}, matrix(out, 1, w.rows));
-  }
-}
-
-// sums = x·w[w_rows]ᵀ. A tile's rows stay in cache for all the inputs.
+// sums = x·w[w_rows]ᵀ. A tile's rows stay in cache for all the inputs. gemv_int16.h has another kTile.
 // x and w come by reference: to pass copies would wait for the caller's last store, whose line another core may hold.
 template <class Stored, int kInputs, auto kTile = gemv_tile<Stored, kInputs>>
 __attribute__((noinline)) void gemv_tiles(const In& x, const In& w, Range w_rows, float* sums) {
@@ -118,19 +108,21 @@ __attribute__((noinline)) void gemv_tiles(const In& x, const In& w, Range w_rows
   }
 }
 
-// c[:, cols] = a·b[cols]ᵀ, and the epilogue. multiply(inputs of a tile, sums) leaves the products in sums (M, cols).
+// Calls body(kInputs), with the constant that suits M inputs.
+template <class Body>
+INLINED inline void with_inputs_of_a_tile(int64_t M, Body body) {
+  if (M == 1) return body(std::integral_constant<int, 1>{});
+  if (M == 2) return body(std::integral_constant<int, 2>{});
+  body(std::integral_constant<int, kGemvInputs>{});
+}
+
+// c[:, cols] = a·b[cols]ᵀ, and the epilogue. multiply(sums) leaves the products in sums (M, cols).
 template <class Multiply>
 INLINED inline void gemv_with(const Gemm& gemm, Range cols, Multiply multiply) {
   const int64_t M = gemm.c.rows;
   if (M > kMaxGemvRows || length(cols) > kMaxGemvCols) __builtin_trap();
   float sums[kMaxGemvRows * kMaxGemvCols];
-  if (M == 1) {
-    multiply(std::integral_constant<int, 1>{}, sums);
-  } else if (M == 2) {
-    multiply(std::integral_constant<int, 2>{}, sums);
-  } else {
-    multiply(std::integral_constant<int, kGemvInputs>{}, sums);
-  }
+  multiply(sums);
 
   const float alpha = gemm.alpha;
   const float* bias = row(gemm.epilogue.bias, 0);
@@ -147,9 +139,10 @@ INLINED inline void gemv_with(const Gemm& gemm, Range cols, Multiply multiply) {
 }
 
 inline void gemv(const Gemm& gemm, Range cols) {
-  gemv_with(gemm, cols, [&](auto inputs, float* sums) {
-    with_stored_type(gemm.b.dtype,
-                     [&]<class Stored>(Stored) { gemv_tiles<Stored, inputs>(gemm.a, gemm.b, cols, sums); });
+  gemv_with(gemm, cols, [&](float* sums) {
+    with_stored_type(gemm.b.dtype, [&]<class Stored>(Stored) {
+      with_inputs_of_a_tile(gemm.c.rows, [&](auto inputs) { gemv_tiles<Stored, inputs>(gemm.a, gemm.b, cols, sums); });
+    });
   });
 }
 

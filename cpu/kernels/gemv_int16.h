@@ -129,8 +129,9 @@ INLINED inline void gemv_int16_tile(In x, In w, GemvRows rows, Out sums) {
 inline void gemv_int16(const Gemm& gemm, const Int16Block* a, Range cols) {
   const int64_t row_floats = ceil_div(gemm.a.cols, kInt8Block) * (sizeof(Int16Block) / sizeof(float));
   const In x{a, DType::f32, gemm.a.rows, row_floats, row_floats};
-  gemv_with(gemm, cols, [&](auto inputs, float* sums) {
-    gemv_tiles<int8_t, inputs, gemv_int16_tile<inputs>>(x, gemm.b, cols, sums);
+  gemv_with(gemm, cols, [&](float* sums) {
+    with_inputs_of_a_tile(
+        x.rows, [&](auto inputs) { gemv_tiles<int8_t, inputs, gemv_int16_tile<inputs>>(x, gemm.b, cols, sums); });
   });
 }
 

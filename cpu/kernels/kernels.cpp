@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/attention_backward.h"
+#include "cpu/kernels/attention_one_query.h"
 #include "cpu/kernels/fp8.h"
 #include "cpu/kernels/gemm.h"
 #include "cpu/kernels/gemm_amx.h"
@@ -29,6 +30,7 @@ constexpr Kernels all_kernels() {
   list_weight_kernels(table);
   list_attention_kernels(table);
   list_attention_backward_kernels(table);
+  list_attention_one_query_kernels(table);
   list_softmax_kernels(table);
   list_sampling_kernels(table);
   list_norm_kernels(table);

@@ -120,6 +120,12 @@ struct Kernels {
   void (*attention_backward)(const AttentionHead& head, const HeadBackward& backward, Range queries, Range keys,
                              float* workspace);
 
+  // attention_one_query.h. The first takes q (1, H·D) and a run of whole rows of k and v. It writes y (1, H·D) and
+  // log_sum_exps (1, H), and needs H floats for each key. The second takes one head's columns of those, with a row and
+  // a float of workspace for each run.
+  void (*attend_to_run)(In q, In k, In v, Out y, Out log_sum_exps, float* workspace);
+  void (*join_runs)(In y_of_runs, In log_sum_exps, Out y, float* workspace);
+
   // softmax.h. Row 0 of `scores` is the query at `position`.
   void (*causal_softmax)(Out scores, int64_t position, int64_t window);
   void (*causal_softmax_backward)(In p, Out dscores);

@@ -16,8 +16,8 @@ inline void scale_row(float* z, int64_t n, float factor) {
   for_each_vector(n, [&](auto at) { at.store(z, at.load(z) * factor); });
 }
 
-// z = softmax(scale·z).
-inline void softmax_row(float* z, int64_t n, float scale) {
+// z = softmax(scale·z). Returns log Σ exp(scale·z).
+inline float softmax_row(float* z, int64_t n, float scale) {
   const float largest = row_max(z, n);
   const float sum = sum_over(n, [&](auto at) {
     const Vec score = at.padded_with(at.load(z), largest);  // a padding of 0 could overflow the exp
@@ -26,6 +26,7 @@ inline void softmax_row(float* z, int64_t n, float scale) {
     return weight;
   });
   scale_row(z, n, 1 / sum);
+  return scale * largest + __builtin_logf(sum);
 }
 
 // The first key that the query at `position` sees.

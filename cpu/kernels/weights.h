@@ -1,5 +1,6 @@
 // Weights that are only read may be stored narrow, in bf16 or in int8 blocks (model/ops/int8.h). They are widened to
-// fp32 as they are loaded, so the arithmetic is the same and only memory has less to deliver.
+// fp32 as they are loaded, so the arithmetic is the same and only memory has less to deliver. gemv_int16.h is the
+// exception.
 #pragma once
 
 #include "cpu/kernels/simd.h"

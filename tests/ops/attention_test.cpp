@@ -29,7 +29,7 @@ void attention(Trial& t, AttentionOptions how, int64_t Q, int64_t K, int64_t D, 
   const int64_t B = how.sequences, C = how.heads * D, KV = C / group;
   const In qkv =
       t.input(B * K, C + 2 * KV, t.act, [&](int64_t, int64_t c, double z) { return c < C ? spread * z : z; });
-  const In q = Q == K ? qkv.slice_cols(0, C) : t.input(B * Q, C, t.act);
+  const In q = Q == K ? qkv.slice_cols(0, C) : t.input(B * Q, C, t.act, normal(spread));
   const In k = qkv.slice_cols(C, KV), v = qkv.slice_cols(C + KV, KV);
   Tolerance tolerance{.terms = K + D, .roundings = 2, .exponent = 4 * spread, .floor = 1 / std::sqrt(K)};
   const Out y = t.output("y", B * Q, C, t.act, tolerance);
@@ -85,6 +85,17 @@ TEST_P(OpTest, AttentionMatchesWithGroupedHeads) {
   check(Layout::dense, [](Trial& t) { attention(t, {.heads = 3, .window = 70}, 131, 131, 64, 1, /*group=*/3); });
   check(Layout::dense, [](Trial& t) { attention(t, {.heads = 2}, 67, 67, 128, 1, /*group=*/2); });
   check(Layout::dense, [](Trial& t) { attention(t, {.sequences = 2, .heads = 6}, 1, 75, 64, 1, /*group=*/3); });
+}
+
+// The CPU cuts one query's keys into runs of 64, and joins them a few heads at a time.
+TEST_P(OpTest, AttentionOfOneQueryMatchesOverManyRunsOfKeys) {
+  for (const int64_t K : {2, 5, 64, 65, 390}) {
+    TRACE_SHAPE(K);
+    check(Layout::misaligned, [&](Trial& t) { attention(t, {.heads = 4}, 1, K, 24, /*spread=*/1, /*group=*/2); });
+  }
+  check(Layout::strided, [](Trial& t) { attention(t, {.heads = 2, .window = 128}, 1, 300, 64); });
+  check(Layout::dense, [](Trial& t) { attention(t, {.heads = 14}, 1, 700, 64, /*spread=*/1, /*group=*/7); });
+  check(Layout::dense, [](Trial& t) { attention(t, {.heads = 2}, 1, 200, 64, /*spread=*/100); });
 }
 
 // Eight groups: on the CPU's teams of 3, 5 or 7 threads, some stay whole and the rest are cut.

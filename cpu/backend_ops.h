@@ -261,7 +261,7 @@ class FusedCpuOps final : public CpuOps {
   // The kernel neither sorts nor caps, and it divides by the temperature in fp32.
   int32_t draw(In logits, const PickOptions& options, double uniform) override {
     const bool is_plain_softmax = options.top_k == 0 && options.top_p == 1 && options.cap == 0;
-    const bool fits_fp32 = options.temperature > 1e-30 && options.temperature < 1e30;
+    const bool fits_fp32 = options.temperature == 0 || (options.temperature > 1e-30 && options.temperature < 1e30);
     if (!is_plain_softmax || !fits_fp32) return DefaultOps::draw(logits, options, uniform);
     return kernels_.draw_token(logits, options.temperature, uniform);
   }

@@ -6,6 +6,13 @@
 
 namespace handspun::HANDSPUN_ISA {
 
+// The value must be there.
+inline int32_t first_index_of(float value, const float* z) {
+  int32_t index = 0;
+  while (z[index] != value) ++index;
+  return index;
+}
+
 // The tokens' odds lie end to end, and `uniform` in [0, 1) marks a point along them. The logits are (1, V).
 inline int32_t draw_token(In logits, float temperature, double uniform) {
   const float* z = row(logits, 0);
@@ -14,6 +21,8 @@ inline int32_t draw_token(In logits, float temperature, double uniform) {
   if (!all_finite) return kNoToken;
 
   const float largest = row_max(z, V);
+  if (temperature == 0) return first_index_of(largest, z);
+
   const float scale = kLog2E / temperature;
   const auto odds_at = [&](auto at) { return exp2((at.padded_with(at.load(z), -kInfinity) - largest) * scale); };
   double total = 0;

@@ -47,6 +47,14 @@ TEST(CpuPick, DrawsTheTokensOfTheDefinition) {
   }
 }
 
+TEST(CpuPick, AtTemperatureZeroATieGoesToTheFirstToken) {
+  std::vector<float> logits(301, -2);
+  logits[77] = logits[78] = logits[300] = -1;
+  for (const std::string& isa : usable_isas()) {
+    EXPECT_EQ(picked_by(*make_cpu_device({.threads = 1, .isa = isa}), logits, {.temperature = 0}, 0), 77) << isa;
+  }
+}
+
 TEST(CpuPick, ALogitThatIsNotFiniteGivesNoToken) {
   for (const std::string& isa : usable_isas()) {
     const auto device = make_cpu_device({.threads = 1, .isa = isa});

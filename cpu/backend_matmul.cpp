@@ -89,10 +89,10 @@ class Planner {
   double time() const { return time_; }
 
  private:
-  // Long pieces make long streams from memory. They are shorter where a thread would not get four.
+  // Long pieces make long streams from memory. They are shorter where a thread would not get two.
   int64_t gemv_width(int64_t N, int64_t K) const {
     const int64_t shortest = ceil_div(4 * Grid::kElements, K);
-    const int64_t width = std::clamp(ceil_div(N, 4 * threads_), shortest, 4 * shortest);
+    const int64_t width = std::clamp(ceil_div(N, 2 * threads_), shortest, 8 * shortest);
     return std::min(round_up(width, 16), kMaxGemvCols);
   }
 

@@ -23,7 +23,7 @@ static constexpr int64_t strip_room(int64_t depth) { return 2 * (depth + 16) * k
 
 // The most rows and columns of c in a piece of a GEMV. With more rows, packing saves more than it costs.
 constexpr int64_t kMaxGemvRows = 16;
-constexpr int64_t kMaxGemvCols = 256;
+constexpr int64_t kMaxGemvCols = 512;
 
 // The inputs that meet one block of int8 weights, rounded.
 struct Int16Block {

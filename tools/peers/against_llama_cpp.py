@@ -58,6 +58,7 @@ def writing_speed(args: argparse.Namespace, weights: str) -> float:
 
 def run_round(args: argparse.Namespace, weights: str, gguf: Path, best: Best) -> None:
     sample = sample_command(args, weights)
+    writing_speed(args, weights)  # to warm up: a virtual machine may have given its idle memory back to its host
     best.short_prompt = min(best.short_prompt, seconds_of(*sample, "--prompt", ONE_TOKEN, "--tokens", 1))
     best.long_prompt = min(best.long_prompt, seconds_of(*sample, "--prompt", ONE_TOKEN * args.prompt, "--tokens", 1))
 

@@ -74,17 +74,27 @@ void FusedCpuOps::attention_of_one_query(In q, In k, In v, AttentionOptions opti
   const int64_t visible = options.window > 0 ? std::min(k.rows, options.window + 1) : k.rows;
   const In keys = k.slice_rows(k.rows - visible, visible);
   const In values = v.slice_rows(k.rows - visible, visible);
-  const Grid runs{.rows = visible, .cols = k.cols, .height = kKeysInARun, .width = k.cols};
-  const Scratch y_of_runs = scratch(runs.size(), q.cols, DType::f32);
-  const Scratch log_sum_exps = scratch(runs.size(), H, DType::f32);
+  const int64_t runs = ceil_div(visible, kKeysInARun);
+  const Scratch y_of_runs = scratch(runs, q.cols, DType::f32);
+  const Scratch log_sum_exps = scratch(runs, H, DType::f32);
   if (dry_run()) return;
 
-  team_.run(runs.size(), [&](int64_t run, int thread) {
-    kernels_.attend_to_run(q, runs[run].of(keys), runs[run].of(values), y_of_runs.slice_rows(run, 1),
-                           log_sum_exps.slice_rows(run, 1), workspaces.row<float>(thread));
+  // Runs that are fewer than the threads are also cut between groups of heads.
+  const int64_t group = q.cols / k.cols;
+  const int64_t groups_in_a_piece = ceil_div(H / group, ceil_div(team_.size(), runs));
+  const Grid grid{.rows = visible, .cols = k.cols, .height = kKeysInARun, .width = groups_in_a_piece * D};
+  team_.run(grid.size(), [&](int64_t number, int thread) {
+    const Piece piece = grid[number];
+    const int64_t run = piece.rows.begin / kKeysInARun;
+    const int64_t first_head = piece.cols.begin / D * group;
+    const int64_t count = piece.cols.end / D * group - first_head;
+    kernels_.attend_to_run(q.slice_cols(first_head * D, count * D), piece.of(keys), piece.of(values),
+                           y_of_runs.slice_rows(run, 1).slice_cols(first_head * D, count * D),
+                           log_sum_exps.slice_rows(run, 1).slice_cols(first_head, count),
+                           workspaces.row<float>(thread));
   });
 
-  const Grid heads{.rows = H, .cols = 1, .height = ceil_div(Grid::kElements, runs.size() * D), .width = 1};
+  const Grid heads{.rows = H, .cols = 1, .height = ceil_div(Grid::kElements, runs * D), .width = 1};
   team_.run(heads.size(), [&](int64_t number, int thread) {
     const Range own = heads[number].rows;
     for (int64_t head = own.begin; head < own.end; ++head) {

@@ -120,7 +120,7 @@ struct Kernels {
   void (*attention_backward)(const AttentionHead& head, const HeadBackward& backward, Range queries, Range keys,
                              float* workspace);
 
-  // attention_one_query.h. The first takes q (1, H·D) and a run of whole rows of k and v. It writes y (1, H·D) and
+  // attention_one_query.h. The first takes q (1, H·D) and a run of rows of their k and v. It writes y (1, H·D) and
   // log_sum_exps (1, H), and needs H floats for each key. The second takes one head's columns of those, with a row and
   // a float of workspace for each run.
   void (*attend_to_run)(In q, In k, In v, Out y, Out log_sum_exps, float* workspace);

@@ -23,7 +23,7 @@ struct Epilogue {
 
 // The type in which a GEMM multiplies. Its accumulators are always in full precision.
 enum class ComputeType : uint8_t {
-  usual,  // the backend's choice: the CPU rounds fp32 operands to bf16 under --dtype bf16
+  usual,  // the backend's choice: the CPU may round fp32 operands to bf16, or to int16 beside int8 weights
   exact,  // the operands' own type, with no further rounding
   fp8,    // a and b are forms of an Fp8Matrix: see fp8_gemm()
 };

@@ -108,6 +108,10 @@ def test_int8_weights_multiply_integers_unless_dtype_is_fp32(model, text):
     assert change("bf16") == 0
 
 
+def test_the_reference_device_refuses_dtype_bf16_on_any_processor(model):
+    assert "--dtype" in refusal(*model[:2], "--device", "reference", "--dtype", "bf16", "--isa", "portable")
+
+
 # bf16 products would be imitated, and their rounding would sooner or later change a draw.
 def test_dtype_bf16_narrows_only_the_weights_where_the_processor_has_no_such_products(model):
     flags = [*model, "--isa", "portable", "--temperature", 2, "--tokens", 2000]

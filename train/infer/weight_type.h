@@ -13,7 +13,9 @@ namespace handspun {
 inline Option weight_type_option(std::string& type) {
   return {.name = "weights",
           .target = &type,
-          .help = "On the CPU, hold the matrices in this type (default: auto, as they are stored)",
+          .help =
+              "On the CPU, hold the matrices in this type (default: auto, as they are stored). "
+              "int8 also rounds a new token's inputs to int16, unless --dtype is fp32",
           .choices = {"auto", "fp32", "bf16", "int8"}};
 }
 

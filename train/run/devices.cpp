@@ -171,7 +171,8 @@ std::unique_ptr<Device> open_device_for_inference(const DeviceConfig& config) {
 }
 
 std::unique_ptr<Device> open_device_for_writing(DeviceConfig config) {
-  if (config.dtype == ComputeDType::bf16 && !has_fast_bf16(config.isa) && count_gpus(config) == 0) {
+  const bool slow_at_bf16 = config.kind != DeviceKind::reference && !has_fast_bf16(config.isa);
+  if (config.dtype == ComputeDType::bf16 && slow_at_bf16 && count_gpus(config) == 0) {
     config.dtype = ComputeDType::automatic;
   }
   return open_device_for_inference(config);

@@ -14,7 +14,8 @@ std::unique_ptr<Device> open_device(const DeviceConfig& config, bool plan_only =
 // For a model that only scores or writes text.
 std::unique_ptr<Device> open_device_for_inference(const DeviceConfig& config);
 
-// For writing text, where bf16 is above all the weights' type: a CPU that is slow at bf16 products multiplies in fp32.
+// For writing text, where bf16 is above all the weights' type: a CPU that is slow at bf16 products multiplies as under
+// --dtype auto.
 std::unique_ptr<Device> open_device_for_writing(DeviceConfig config);
 
 // The type in which it multiplies matrices.

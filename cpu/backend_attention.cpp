@@ -94,6 +94,7 @@ void FusedCpuOps::attention_of_one_query(In q, In k, In v, AttentionOptions opti
                            workspaces.row<float>(thread));
   });
 
+  // A head's runs are so few numbers that a piece joins those of several heads.
   const Grid heads{.rows = H, .cols = 1, .height = ceil_div(Grid::kElements, runs * D), .width = 1};
   team_.run(heads.size(), [&](int64_t number, int thread) {
     const Range own = heads[number].rows;

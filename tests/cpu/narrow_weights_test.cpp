@@ -131,6 +131,7 @@ TEST(NarrowWeights, ARowOfABatchGetsTheBitsThatItWouldAlone) {
   }
   for (const auto& device : devices) {
     for (const DType dtype : {DType::f32, DType::bf16, DType::i8}) {
+      SCOPED_TRACE(fmt::format("device {}, {}", &device - devices.data(), name_of(dtype)));
       const In x = holding(*device, normals(kRows * I, 1), I, DType::f32);
       const LinearWeights weights{.w = holding(*device, normals(O * I, 2), I, dtype)};
       const Out together = device->memory().allocate("together", kRows, O, DType::f32);

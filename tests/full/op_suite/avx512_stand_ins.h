@@ -45,12 +45,12 @@ inline __m512i permute_halves(uint32_t mask, __m512i from, __m512i x) {
   return reinterpret_cast<__m512i>(permuted);
 }
 
-// VPMADDWD
+// VPMADDWD. A loop here would keep LLVM from fusing some of the caller's multiply-adds, and so change their rounding.
 inline __m512i multiply_pairs(__m512i a, __m512i b) {
-  using Shorts = int16_t __attribute__((vector_size(64)));
-  Words sums{};
-  for (int i = 0; i < 32; ++i) sums[i / 2] += reinterpret_cast<Shorts>(a)[i] * reinterpret_cast<Shorts>(b)[i];
-  return reinterpret_cast<__m512i>(sums);
+  using Ints = int32_t __attribute__((vector_size(64)));
+  const auto high = [](__m512i x) { return reinterpret_cast<Ints>(x) >> 16; };
+  const auto low = [](__m512i x) { return reinterpret_cast<Ints>(reinterpret_cast<Words>(x) << 16) >> 16; };
+  return reinterpret_cast<__m512i>(high(a) * high(b) + low(a) * low(b));
 }
 
 }  // namespace handspun::avx512::stand_in
